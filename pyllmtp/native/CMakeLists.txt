@@ -1,0 +1,49 @@
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(LLAMA_INTERNALS "${LLAMA_DIR}/src" "${LLAMA_DIR}/ggml/src")
+
+add_custom_command(
+  OUTPUT bindings.c
+  COMMAND Python::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/bindings.py" bindings.c
+  DEPENDS bindings.py llama.cdef shim.h)
+
+# A top-level module, so that `import pyllmtp` in a checkout finds the installed one.
+Python_add_library(_pyllmtp_native MODULE WITH_SOABI
+  "${CMAKE_CURRENT_BINARY_DIR}/bindings.c"
+  context.cpp matrix.cpp model.cpp runtime.cpp sampler.cpp kernels/kernels.cpp kernels/plan.cpp)
+target_include_directories(_pyllmtp_native PRIVATE .)
+target_include_directories(_pyllmtp_native SYSTEM PRIVATE ${LLAMA_INTERNALS})
+target_link_libraries(_pyllmtp_native PRIVATE llama-common)
+
+# Only the module's entry point is visible, so another llama.cpp in the process cannot clash.
+if(APPLE)
+  target_link_options(_pyllmtp_native PRIVATE "LINKER:-exported_symbol,_PyInit__pyllmtp_native")
+elseif(UNIX)
+  file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit_*; local: *; };")
+  target_link_options(_pyllmtp_native PRIVATE
+    "LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map")
+endif()
+
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT kernels/attention.cpp kernels/convolution.cpp
+    kernels/delta_net.cpp kernels/matmul.cpp kernels/operations.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE ISA=${isa})
+  # Only the multiply-adds that we spell out are fused, so all batch sizes round alike.
+  target_compile_options(kernels_${isa} PRIVATE -ffp-contract=off -mavx2 -mfma -mf16c ${ARGN})
+  target_link_libraries(kernels_${isa} PRIVATE ggml-base)
+  target_link_libraries(_pyllmtp_native PRIVATE kernels_${isa})
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64" AND NOT MSVC)
+  target_compile_definitions(_pyllmtp_native PRIVATE PYLLMTP_X86)
+  add_kernels(avx2)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavxvnni HAS_AVX_VNNI)
+  if(HAS_AVX_VNNI)
+    target_compile_definitions(_pyllmtp_native PRIVATE PYLLMTP_AVX_VNNI)
+    add_kernels(avx_vnni -mavxvnni)
+  endif()
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+endif()
+
+install(TARGETS _pyllmtp_native LIBRARY DESTINATION . COMPONENT pyllmtp)

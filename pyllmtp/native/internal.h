@@ -1,0 +1,56 @@
+// What the shim's files share.
+#pragma once
+
+#include "kernels/kernels.h"
+#include "shim.h"
+
+#include "ggml-cpu.h"
+#include "llama-cpp.h"
+
+#include <exception>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+struct mtp_model {
+    const pyllmtp::Kernels *kernels;
+    int thread_count;
+    // One pool serves all contexts: two would take turns to spin against each other.
+    std::unique_ptr<ggml_threadpool, void (*)(ggml_threadpool *)> threads{nullptr, nullptr};
+    llama_model_ptr llama;
+
+    const llama_vocab *vocab() const { return llama_model_get_vocab(llama.get()); }
+};
+
+namespace pyllmtp {
+
+extern thread_local std::string last_error;
+extern thread_local bool guarding;
+
+// Runs `work`, and turns an exception or a failed assertion in ggml into `failure`.
+template <class Result, class Work> Result guarded(Result failure, Work work) noexcept {
+    guarding = true;
+    try {
+        failure = work();
+    } catch (const std::exception &error) {
+        last_error = error.what();
+    } catch (...) {
+        last_error = "unknown C++ exception";
+    }
+    guarding = false;
+    return failure;
+}
+
+template <class Work> auto guarded(Work work) noexcept { return guarded(decltype(work()){}, work); }
+
+template <class T> T require(T value, const char *otherwise) {
+    if (!value) throw std::runtime_error(otherwise);
+    return value;
+}
+
+// A function of the CPU back end, which may be a module that was loaded at run time.
+void *cpu_function(const char *name);
+#define CPU_FUNCTION(name) reinterpret_cast<decltype(name) *>(pyllmtp::cpu_function(#name))
+void set_cpu_threads(ggml_backend_t backend, int count);
+
+} // namespace pyllmtp

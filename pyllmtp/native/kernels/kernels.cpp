@@ -1,0 +1,132 @@
+// Wraps four entries in the function tables of ggml's CPU back end, so that llama.cpp needs no
+// patch. The tables belong to our private copy of ggml.
+#include "kernels.h"
+
+#include "ggml-backend-impl.h"
+
+#include <cstring>
+#include <vector>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+#ifdef PYLLMTP_X86
+#include <cpuid.h>
+#endif
+
+namespace pyllmtp {
+
+#ifdef PYLLMTP_X86
+// clang-format off
+namespace avx2 { extern const Kernels kernels; }
+namespace avx_vnni { extern const Kernels kernels; }
+namespace avx512 { extern const Kernels kernels; }
+// clang-format on
+#endif
+
+namespace {
+
+struct Named {
+    const char *name;
+    const Kernels *kernels;
+};
+
+const std::vector<Named> available = [] {
+    std::vector<Named> sets;
+#ifdef PYLLMTP_X86
+    __builtin_cpu_init();
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        sets.push_back({"avx512", &avx512::kernels});
+#ifdef PYLLMTP_AVX_VNNI
+    unsigned features = 0, unused;
+    __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+    if (features >> 4 & 1) sets.push_back({"avx_vnni", &avx_vnni::kernels});
+#endif
+    sets.push_back({"avx2", &avx2::kernels});
+#endif
+    return sets;
+}();
+
+thread_local const Kernels *current = nullptr;
+thread_local bool in_graph = false;
+
+ggml_backend_device_i stock_device;
+decltype(ggml_backend_i::graph_compute) stock_compute;
+decltype(ggml_backend_buffer_type_i::alloc_buffer) stock_allocate;
+
+ggml_status compute(ggml_backend_t backend, ggml_cgraph *graph) {
+    if (current) {
+        Plan plan(graph);
+        while (ggml_tensor *node = plan.next())
+            if (!current->plan_node(plan, node)) plan.keep(node);
+        graph = plan.finish();
+    }
+    struct Inside {
+        Inside() { in_graph = true; }
+        ~Inside() { in_graph = false; }
+    } inside;
+    return stock_compute(backend, graph);
+}
+
+ggml_backend_t init_backend(ggml_backend_dev_t device, const char *params) {
+    ggml_backend_t backend = stock_device.init_backend(device, params);
+    if (backend) {
+        stock_compute = backend->iface.graph_compute;
+        backend->iface.graph_compute = compute;
+    }
+    return backend;
+}
+
+// Weights that we multiply stay in the file's layout. ggml may still repack the others.
+bool supports_op(ggml_backend_dev_t device, const ggml_tensor *op) {
+    const ggml_tensor *weights = op->src[0];
+    if (current && (op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID) && weights->buffer &&
+        weights->buffer->buft->device == device && !ggml_backend_buffer_is_host(weights->buffer) &&
+        current->multiplies(weights->type))
+        return false;
+    return stock_device.supports_op(device, op);
+}
+
+// Each step streams all weights, so small pages cost a page walk for every 4 KB.
+ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
+    ggml_backend_buffer_t buffer = stock_allocate(type, size);
+#ifdef MADV_HUGEPAGE
+    constexpr size_t HUGE_PAGE = 2 << 20;
+    if (current && buffer && size >= 2 * HUGE_PAGE) {
+        const auto base = reinterpret_cast<uintptr_t>(ggml_backend_buffer_get_base(buffer));
+        madvise(reinterpret_cast<void *>(GGML_PAD(base, HUGE_PAGE)),
+                (base + size) / HUGE_PAGE * HUGE_PAGE - GGML_PAD(base, HUGE_PAGE), MADV_HUGEPAGE);
+    }
+#endif
+    return buffer;
+}
+
+} // namespace
+
+const char *kernel_set(int index) {
+    return size_t(index) < available.size() ? available[index].name : nullptr;
+}
+
+const Kernels *kernels_named(const char *name) {
+    for (const Named &set : available)
+        if (std::strcmp(set.name, name) == 0) return set.kernels;
+    return nullptr;
+}
+
+void hook_cpu_backend() {
+    ggml_backend_dev_t device = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+    stock_device = device->iface;
+    device->iface.init_backend = init_backend;
+    device->iface.supports_op = supports_op;
+    ggml_backend_buffer_type_t memory = ggml_backend_cpu_buffer_type();
+    stock_allocate = memory->iface.alloc_buffer;
+    memory->iface.alloc_buffer = allocate;
+}
+
+UsingKernels::UsingKernels(const Kernels *kernels) { current = kernels; }
+UsingKernels::~UsingKernels() { current = nullptr; }
+
+bool computing() { return in_graph; }
+
+} // namespace pyllmtp

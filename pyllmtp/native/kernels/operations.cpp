@@ -1,0 +1,25 @@
+#include "operations.h"
+
+#include "kernels.h"
+
+namespace pyllmtp::ISA {
+
+static bool plan_node(Plan &plan, const ggml_tensor *node) {
+    switch (node->op) {
+    case GGML_OP_MUL_MAT:
+    case GGML_OP_MUL_MAT_ID:
+        return plan_matmul(plan, node);
+    case GGML_OP_FLASH_ATTN_EXT:
+        return plan_attention(plan, node);
+    case GGML_OP_GATED_DELTA_NET:
+        return plan_delta_net(plan, node);
+    case GGML_OP_CONCAT:
+        return plan_convolution(plan, node);
+    default:
+        return false;
+    }
+}
+
+extern const Kernels kernels{plan_node, multiplies};
+
+} // namespace pyllmtp::ISA

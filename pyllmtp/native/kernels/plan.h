@@ -1,0 +1,77 @@
+// A plan is the list of steps that ggml's threads run in place of a graph: some of the graph's own
+// nodes, and closures of ours. All threads enter each step, and wait for each other after it.
+#pragma once
+
+#include "ggml.h"
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+namespace pyllmtp {
+
+struct Range {
+    int64_t begin, end;
+    explicit operator bool() const { return begin < end; }
+};
+
+struct Step;
+
+// One thread's view of a step.
+struct Worker {
+    Step &step;
+    int index, count;
+    uint8_t *shared; // scratch that lasts from one step to the next
+
+    Range share(int64_t items) const; // this thread's equal part
+    Range claim(int64_t items) const; // the next unclaimed items, fewer as they run out
+    uint8_t *scratch(size_t bytes) const;
+};
+
+class Plan {
+  public:
+    explicit Plan(ggml_cgraph *graph);
+
+    template <class Work> void add(const Work &work) { keep(step_for(work)); }
+    template <class Work> void replace(const ggml_tensor *later_node, const Work &work) {
+        substitute(later_node, step_for(work));
+    }
+    void keep(ggml_tensor *node);
+    void drop(const ggml_tensor *node); // whether or not it was already kept
+    void reserve_shared(size_t bytes);
+
+    // The next node that reads `tensor`, or a view of it, with this operation.
+    ggml_tensor *reader(const ggml_tensor *tensor, ggml_op op) const;
+    int uses(const ggml_tensor *tensor) const;
+
+    ggml_tensor *next(); // each node of the graph that has work to do, in turn
+    ggml_cgraph *finish();
+
+    static constexpr size_t CLOSURE_BYTES = 192;
+    using Call = void (*)(const void *, const Worker &);
+
+  private:
+    template <class Work> ggml_tensor *step_for(const Work &work) {
+        static_assert(std::is_trivially_copyable_v<Work> && sizeof(Work) <= CLOSURE_BYTES);
+        const Call call = [](const void *closure, const Worker &w) {
+            (*static_cast<const Work *>(closure))(w);
+        };
+        return step_for(call, &work, sizeof work);
+    }
+    ggml_tensor *step_for(Call call, const void *closure, size_t bytes);
+    void substitute(const ggml_tensor *node, ggml_tensor *step);
+
+    ggml_cgraph *graph;
+    int cursor = 0;
+};
+
+template <class T = uint8_t>
+T *at(const ggml_tensor *t, int64_t i1 = 0, int64_t i2 = 0, int64_t i3 = 0) {
+    return reinterpret_cast<T *>(static_cast<uint8_t *>(t->data) + i1 * t->nb[1] + i2 * t->nb[2] +
+                                 i3 * t->nb[3]);
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t at_most(int64_t a, int64_t b) { return a < b ? a : b; }
+
+} // namespace pyllmtp

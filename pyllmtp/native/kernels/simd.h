@@ -1,0 +1,162 @@
+// The vector operations that differ by instruction set. Every file that includes this one is
+// compiled once for each set, into the namespace ISA. Such files use no standard containers: the
+// linker could hand their wider code to callers on a narrower CPU.
+#pragma once
+
+#include "plan.h"
+
+#include <cstring>
+#include <immintrin.h>
+#include <initializer_list>
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
+
+namespace pyllmtp::ISA {
+
+#ifdef __AVX512F__
+constexpr int LANES = 16;
+#define SIMD(name) _mm512_##name
+using Floats = __m512;
+using Bits = __m512i;
+#else
+constexpr int LANES = 8;
+#define SIMD(name) _mm256_##name
+using Floats = __m256;
+using Bits = __m256i;
+#endif
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+
+INLINE Floats splat(float x) { return SIMD(set1_ps)(x); }
+INLINE Floats load(const float *p) { return SIMD(loadu_ps)(p); }
+INLINE void store(float *p, Floats v) { SIMD(storeu_ps)(p, v); }
+INLINE void store_past_cache(float *p, Floats v) { SIMD(stream_ps)(p, v); }
+INLINE Floats fma(Floats a, Floats b, Floats c) { return SIMD(fmadd_ps)(a, b, c); }
+INLINE Floats max(Floats a, Floats b) { return SIMD(max_ps)(a, b); }
+INLINE Floats to_floats(Ints v) { return SIMD(cvtepi32_ps)(Bits(v)); }
+INLINE Floats to_floats(Words v) { return to_floats(Ints(v)); }
+INLINE Ints rounded(Floats v) { return Ints(SIMD(cvtps_epi32)(v)); }
+INLINE Words look_up(Words table, Words bytes) {
+    return Words(SIMD(shuffle_epi8)(Bits(table), Bits(bytes)));
+}
+INLINE void prefetch(const uint8_t *p, size_t bytes) {
+    UNROLLED_FOR (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(p + i, 0, 2);
+}
+INLINE __m128i load_16_bytes(const void *p) {
+    return _mm_loadu_si128(static_cast<const __m128i *>(p));
+}
+
+#ifdef __AVX512F__
+INLINE __m256i load_shorts(const void *p) { return _mm256_loadu_si256((const __m256i *)p); }
+INLINE Floats load_bytes(const void *p) {
+    return to_floats(Ints(_mm512_cvtepi8_epi32(load_16_bytes(p))));
+}
+INLINE void store_bytes(void *p, Ints v) {
+    _mm_storeu_si128((__m128i *)p, _mm512_cvtepi32_epi8(Bits(v)));
+}
+INLINE Floats low_halves(Words v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(Bits(v))); }
+INLINE Bits load_parts(const uint8_t *p, size_t stride) {
+    Bits v = _mm512_castsi128_si512(load_16_bytes(p));
+    v = _mm512_inserti32x4(v, load_16_bytes(p + stride), 1);
+    v = _mm512_inserti32x4(v, load_16_bytes(p + 2 * stride), 2);
+    return _mm512_inserti32x4(v, load_16_bytes(p + 3 * stride), 3);
+}
+INLINE Floats fold_parts(const Floats *v) {
+    const auto fold = [](Floats a, Floats b) INLINE_LAMBDA {
+        return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xDD);
+    };
+    return fold(fold(v[0], v[1]), fold(v[2], v[3]));
+}
+INLINE float sum_of(Floats v) { return _mm512_reduce_add_ps(v); }
+INLINE float max_of(Floats v) { return _mm512_reduce_max_ps(v); }
+#else
+INLINE __m128i load_shorts(const void *p) { return load_16_bytes(p); }
+INLINE Floats load_bytes(const void *p) {
+    return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p))));
+}
+INLINE void store_bytes(void *p, Ints v) {
+    const __m128i shorts =
+        _mm_packs_epi32(_mm256_castsi256_si128(Bits(v)), _mm256_extracti128_si256(Bits(v), 1));
+    _mm_storel_epi64((__m128i *)p, _mm_packs_epi16(shorts, shorts));
+}
+INLINE Floats low_halves(Words v) {
+    const Bits low = Bits(v & 0xFFFF);
+    return _mm256_cvtph_ps(
+        _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+INLINE Bits load_parts(const uint8_t *p, size_t stride) {
+    return _mm256_set_m128i(load_16_bytes(p + stride), load_16_bytes(p));
+}
+INLINE Floats fold_parts(const Floats *v) {
+    return _mm256_permute2f128_ps(v[0], v[1], 0x20) + _mm256_permute2f128_ps(v[0], v[1], 0x31);
+}
+template <class Join> INLINE float reduce(Floats v, Join join) {
+    v = join(v, _mm256_permute2f128_ps(v, v, 1));
+    v = join(v, _mm256_permute_ps(v, 0x4E));
+    return join(v, _mm256_permute_ps(v, 0xB1))[0];
+}
+INLINE float sum_of(Floats v) {
+    return reduce(v, [](Floats a, Floats b) { return a + b; });
+}
+INLINE float max_of(Floats v) { return reduce(v, max); }
+#endif
+
+INLINE Floats load(const ggml_fp16_t *p) { return SIMD(cvtph_ps)(load_shorts(p)); }
+INLINE Floats load(const ggml_bf16_t *p) {
+    return Floats(Words(SIMD(cvtepu16_epi32)(load_shorts(p))) << 16);
+}
+
+// Reads 16 bytes from each of LANES rows: lane r of out[i] is word i of row r.
+INLINE void load_across(const uint8_t *p, size_t stride, Words *out) {
+    Bits rows[4];
+    UNROLLED_FOR (int r = 0; r < 4; r++) rows[r] = load_parts(p + r * stride, 4 * stride);
+    const Bits a = SIMD(unpacklo_epi32)(rows[0], rows[1]),
+               b = SIMD(unpacklo_epi32)(rows[2], rows[3]);
+    const Bits c = SIMD(unpackhi_epi32)(rows[0], rows[1]),
+               d = SIMD(unpackhi_epi32)(rows[2], rows[3]);
+    out[0] = Words(SIMD(unpacklo_epi64)(a, b)), out[1] = Words(SIMD(unpackhi_epi64)(a, b));
+    out[2] = Words(SIMD(unpacklo_epi64)(c, d)), out[3] = Words(SIMD(unpackhi_epi64)(c, d));
+}
+
+// Lane i of the result is the sum of v[i], added in the same order for every i.
+INLINE Floats sum_each(const Floats (&v)[LANES]) {
+    const auto pair = [](Floats a, Floats b) INLINE_LAMBDA {
+        return SIMD(unpacklo_ps)(a, b) + SIMD(unpackhi_ps)(a, b);
+    };
+    Floats fours[LANES / 4];
+    UNROLLED_FOR (int i = 0; i < LANES; i += 4) {
+        const Floats a = pair(v[i], v[i + 1]), b = pair(v[i + 2], v[i + 3]);
+        fours[i / 4] = SIMD(shuffle_ps)(a, b, 0x44) + SIMD(shuffle_ps)(a, b, 0xEE);
+    }
+    return fold_parts(fours);
+}
+
+// Dot products of 4 rows with TILE vectors: lane 4 * v + r is row r times vector v.
+constexpr int TILE = LANES / 4;
+template <class Row>
+INLINE Floats dot_tile(const Row *const (&rows)[4], const float *const (&vectors)[TILE],
+                       int64_t width) {
+    Floats sums[LANES] = {};
+    for (int64_t k = 0; k < width; k += LANES) {
+        Floats row[4];
+        UNROLLED_FOR (int r = 0; r < 4; r++) row[r] = load(rows[r] + k);
+        UNROLLED_FOR (int i = 0; i < LANES; i++)
+            sums[i] = fma(row[i % 4], load(vectors[i / 4] + k), sums[i]);
+    }
+    return sum_each(sums);
+}
+
+// e^x for x <= 0. Exactly 1 at 0, and exactly 0 below -60, which keeps denormals away.
+INLINE Floats exp_of_negative(Floats x) {
+    const Floats bounded = max(x, splat(-61));
+    const Ints power = rounded(bounded * 1.44269504f);
+    const Floats rest = fma(to_floats(power), splat(-0.693147181f), bounded);
+    Floats series = splat(1.0f / 720);
+    for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+        series = fma(series, rest, splat(term));
+    return Floats(Ints(Words(series) + (Words(power) << 23)) & (x > -60.0f));
+}
+
+} // namespace pyllmtp::ISA

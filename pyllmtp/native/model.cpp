@@ -1,0 +1,80 @@
+// Loading a model, and its tokenizer.
+#include "internal.h"
+
+#include "chat.h"
+#include "common.h"
+
+using namespace pyllmtp;
+
+gguf_context *mtp_gguf_open(const char *path) {
+    return guarded([&] { return require(gguf_init_from_file(path, {true, nullptr}), ""); });
+}
+
+mtp_model *mtp_model_load(const char *path, llama_model_params params, const char *kernels,
+                          int threads) {
+    return guarded([&] {
+        auto model = std::make_unique<mtp_model>();
+        model->kernels = kernels_named(kernels);
+        const UsingKernels scope(model->kernels);
+        model->llama.reset(require(llama_model_load_from_file(path, params), ""));
+        ggml_threadpool_params pool = ggml_threadpool_params_default(threads);
+        pool.paused = true;
+        model->threads = {CPU_FUNCTION(ggml_threadpool_new)(&pool),
+                          CPU_FUNCTION(ggml_threadpool_free)};
+        model->thread_count = threads;
+        return model.release();
+    });
+}
+
+void mtp_model_free(mtp_model *model) { delete model; }
+llama_model *mtp_model_llama(mtp_model *model) { return model->llama.get(); }
+ggml_backend_buffer_type_t mtp_cpu_buffer_type() { return ggml_backend_cpu_buffer_type(); }
+
+static const int32_t *hand_over(llama_tokens tokens, size_t *count) {
+    thread_local llama_tokens kept;
+    kept = std::move(tokens);
+    kept.reserve(1); // null would mean failure
+    *count = kept.size();
+    return kept.data();
+}
+
+static const char *hand_over(std::string text, size_t *size) {
+    thread_local std::string kept;
+    kept = std::move(text);
+    *size = kept.size();
+    return kept.data();
+}
+
+const int32_t *mtp_tokenize(mtp_model *model, const char *text, size_t size, bool add_special,
+                            bool parse_special, size_t *count) {
+    return guarded([&] {
+        return hand_over(common_tokenize(model->vocab(), {text, size}, add_special, parse_special),
+                         count);
+    });
+}
+
+const char *mtp_detokenize(mtp_model *model, const int32_t *tokens, size_t count, bool special,
+                           size_t *size) {
+    return guarded([&] {
+        return hand_over(common_detokenize(model->vocab(), {tokens, tokens + count}, special),
+                         size);
+    });
+}
+
+const char *mtp_piece(mtp_model *model, int32_t token, bool special, size_t *size) {
+    return guarded(
+        [&] { return hand_over(common_token_to_piece(model->vocab(), token, special), size); });
+}
+
+const int32_t *mtp_tokenize_question(mtp_model *model, const char *text, size_t size,
+                                     size_t *count) {
+    return guarded([&] {
+        common_chat_templates_inputs inputs;
+        inputs.messages.resize(1);
+        inputs.messages[0].role = "user";
+        inputs.messages[0].content = {text, size};
+        const auto templates = common_chat_templates_init(model->llama.get(), "");
+        const auto prompt = common_chat_templates_apply(templates.get(), inputs).prompt;
+        return hand_over(common_tokenize(model->vocab(), prompt.str(), true, true), count);
+    });
+}

@@ -1,0 +1,83 @@
+// Start-up, errors and the log.
+#include "internal.h"
+
+#include "ggml-cpp.h"
+#include "log.h"
+
+#include <cstdio>
+#include <mutex>
+
+namespace pyllmtp {
+
+thread_local std::string last_error;
+thread_local bool guarding = false;
+
+void *cpu_function(const char *name) {
+    ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+    return ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), name);
+}
+
+void set_cpu_threads(ggml_backend_t backend, int count) {
+    reinterpret_cast<ggml_backend_set_n_threads_t>(cpu_function("ggml_backend_set_n_threads"))(
+        backend, count);
+}
+
+namespace {
+
+// Python collects the log between calls. A callback into Python would swallow Ctrl-C.
+std::mutex log_mutex;
+std::string log_lines;
+constexpr size_t MOST_LOG_BYTES = 4 << 20;
+
+void keep_log(ggml_log_level level, const char *text, void *) {
+    const std::lock_guard lock(log_mutex);
+    if (log_lines.size() > MOST_LOG_BYTES) log_lines.clear();
+    for (; *text; text++) {
+        if (log_lines.empty() || log_lines.back() == '\n') log_lines += char('0' + level);
+        log_lines += *text;
+    }
+}
+
+void on_abort(const char *message) {
+    if (guarding && !computing()) throw std::runtime_error(message);
+    std::fprintf(stderr, "%s\n", message);
+}
+
+} // namespace
+} // namespace pyllmtp
+
+using namespace pyllmtp;
+
+bool mtp_init() {
+    return guarded([] {
+        llama_log_set(keep_log, nullptr);
+        common_log_set_verbosity_thold(-1);
+        ggml_set_abort_callback(on_abort);
+        llama_backend_init();
+        hook_cpu_backend();
+        return true;
+    });
+}
+
+const char *mtp_error() { return last_error.c_str(); }
+
+const char *mtp_take_log() {
+    thread_local std::string taken;
+    const std::lock_guard lock(log_mutex);
+    taken.clear();
+    taken.swap(log_lines);
+    return taken.c_str();
+}
+
+const char *mtp_kernel_set(int index) { return kernel_set(index); }
+
+bool mtp_compute(ggml_context *context, ggml_tensor *result, const char *kernels, int threads) {
+    return guarded([&] {
+        const ggml_backend_ptr backend(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, ""));
+        set_cpu_threads(backend.get(), threads);
+        ggml_cgraph *graph = ggml_new_graph(context);
+        ggml_build_forward_expand(graph, result);
+        const UsingKernels scope(kernels_named(kernels));
+        return ggml_backend_graph_compute(backend.get(), graph) == GGML_STATUS_SUCCESS;
+    });
+}

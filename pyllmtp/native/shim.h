@@ -1,0 +1,84 @@
+// The calls that can throw or abort inside llama.cpp, and the loops that are too hot for Python.
+// A call that fails returns null, false or a negative number, and mtp_error() says why.
+// cffi reads this file too, without its preprocessor lines.
+#pragma once
+
+#include "gguf.h"
+#include "llama.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+bool mtp_init(void);
+const char *mtp_error(void);
+const char *mtp_take_log(void); // each line starts with its level as a digit
+const char *mtp_kernel_set(int index);
+// Computes a tensor of a context that holds its own data, for tests of the kernels.
+bool mtp_compute(struct ggml_context *context, struct ggml_tensor *result, const char *kernels,
+                 int threads);
+
+struct gguf_context *mtp_gguf_open(const char *path);
+
+struct mtp_model;
+struct mtp_model *mtp_model_load(const char *path, struct llama_model_params params,
+                                 const char *kernels, int threads);
+void mtp_model_free(struct mtp_model *model);
+struct llama_model *mtp_model_llama(struct mtp_model *model);
+ggml_backend_buffer_type_t mtp_cpu_buffer_type(void);
+
+// These results last until the thread's next such call.
+const int32_t *mtp_tokenize(struct mtp_model *model, const char *text, size_t size,
+                            bool add_special, bool parse_special, size_t *count);
+const char *mtp_detokenize(struct mtp_model *model, const int32_t *tokens, size_t count,
+                           bool special, size_t *size);
+const char *mtp_piece(struct mtp_model *model, int32_t token, bool special, size_t *size);
+const int32_t *mtp_tokenize_question(struct mtp_model *model, const char *text, size_t size,
+                                     size_t *count);
+
+// Tokens of one sequence at consecutive positions. The last `outputs` of them get logits.
+struct mtp_span {
+    int32_t slot, start, count, outputs;
+};
+struct mtp_context;
+struct mtp_context *mtp_context_new(struct mtp_model *model, struct llama_context_params params);
+void mtp_context_free(struct mtp_context *context);
+struct llama_context *mtp_context_llama(struct mtp_context *context);
+bool mtp_decode(struct mtp_context *context, const struct mtp_span *spans, size_t span_count,
+                const int32_t *tokens, const float *hidden);
+
+struct mtp_sampling {
+    uint64_t seed;
+    float temperature, top_p, min_p, repeat_penalty, frequency_penalty, presence_penalty;
+    int32_t top_k, penalty_window;
+    bool ignore_eos;
+    const struct llama_logit_bias *biases;
+    size_t bias_count;
+};
+struct mtp_guess {
+    int32_t token;
+    float confidence;
+};
+struct mtp_sampler;
+struct mtp_sampler *mtp_sampler_new(struct mtp_model *model, const struct mtp_sampling *settings,
+                                    const int32_t *recent, size_t count);
+void mtp_sampler_free(struct mtp_sampler *sampler);
+int32_t mtp_sampler_draw(struct mtp_sampler *sampler, const float *logits, int32_t position);
+// `tokens` names the token of each logit, or is null when they are the whole vocabulary's.
+struct mtp_guess mtp_sampler_guess(struct mtp_sampler *sampler, const float *logits,
+                                   const int32_t *tokens, size_t count, int32_t position);
+
+// Part of a head's output matrix: its first `common` rows in place, and copies of chosen others.
+struct mtp_matrix;
+struct mtp_matrix *mtp_matrix_new(struct mtp_model *model, int32_t common, int32_t capacity);
+void mtp_matrix_free(struct mtp_matrix *matrix);
+void mtp_matrix_clear(struct mtp_matrix *matrix);
+bool mtp_matrix_put(struct mtp_matrix *matrix, const int32_t *places, const int32_t *tokens,
+                    size_t count);
+// Writes at most `room` of the best tokens and their logits, and returns how many.
+int32_t mtp_matrix_best(struct mtp_matrix *matrix, const float *hidden, int32_t *tokens,
+                        float *logits, int32_t room);
+
+#ifdef __cplusplus
+}
+#endif
