@@ -1,0 +1,5 @@
+import sys
+
+from pyllmtp.cli import main
+
+sys.exit(main())

@@ -1,0 +1,44 @@
+"""The `pyllmtp` command."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from pyllmtp.cli import demo, run
+from pyllmtp.errors import PyllmtpError
+
+_COMMANDS = {"demo": demo, "run": run}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="pyllmtp", description="llama.cpp with MTP drafting.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    parsers = {}
+    for name, module in _COMMANDS.items():
+        parsers[name] = command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        command.add_argument("-v", "--verbose", action="store_true", help="Show llama.cpp's log.")
+        module.add_arguments(command)
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name not in parsers:
+        parser.parse_args([name])  # prints help or an error, and exits
+    args = parsers[name].parse_intermixed_args(rest)
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("pyllmtp").setLevel(logging.INFO if args.verbose else logging.WARNING)
+    logging.getLogger("pyllmtp.llama").setLevel(logging.INFO if args.verbose else logging.CRITICAL)
+    try:
+        _COMMANDS[name].main(args)
+    except PyllmtpError as error:
+        print(f"pyllmtp: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `pyllmtp run ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0

@@ -1,0 +1,62 @@
+"""Command-line flags, made from the declarations in options.py. Values are checked there too."""
+
+import argparse
+from typing import Any
+
+from pyllmtp.options import EngineOptions, RequestOptions, declared
+
+# A command is one request, so the engine's depth settings serve for both.
+_NOT_FLAGS = {EngineOptions: {"progress"}, RequestOptions: {"n_max", "adaptive", "logprobs"}}
+_WORD_FOR_NONE = {
+    "draft_vocab": "all",
+    "draft_window": "all",
+    "max_tokens": "-1",
+    "n_ctx": "0",
+    "n_threads": "-1",
+    "n_threads_batch": "-1",
+    "n_gpu_layers": "auto",
+}
+
+
+def flags_of(kind: type, name: str) -> list[str]:
+    if name in _NOT_FLAGS[kind]:
+        return []
+    return list(dict.fromkeys([*declared(kind)[name].flags.split(), f"--{name.replace('_', '-')}"]))
+
+
+def add_flags(parser: argparse.ArgumentParser, kind: type, title: str) -> None:
+    group = parser.add_argument_group(title)
+    for name, option in declared(kind).items():
+        how: dict[str, Any] = {"metavar": "X"}
+        if isinstance(option.default, bool):
+            how = {"action": argparse.BooleanOptionalAction if option.default else "store_true"}
+        elif name == "stop":
+            how = {"action": "append", "metavar": "TEXT"}
+        elif name == "logit_bias":
+            how = {"action": "append", "metavar": "ID(+/-)BIAS", "type": _bias}
+        default = "" if option.default in (None, False) else f" Default: {option.default}."
+        text = option.help.replace("None is all", "or `all`") + default
+        if flags := flags_of(kind, name):
+            group.add_argument(*flags, dest=name, default=argparse.SUPPRESS, help=text, **how)
+
+
+def given(args: argparse.Namespace, kind: type) -> dict[str, Any]:
+    """The options of this kind that were on the command line."""
+    values = {
+        name: None if name in _WORD_FOR_NONE and value == _WORD_FOR_NONE[name] else value
+        for name, value in vars(args).items()
+        if name in declared(kind) and name not in _NOT_FLAGS[kind]
+    }
+    if "logit_bias" in values:
+        values["logit_bias"] = dict(values["logit_bias"] or ())
+    if values.get("n_gpu_layers") == "all":
+        values["n_gpu_layers"] = -1
+    return values
+
+
+def _bias(text: str) -> tuple[int, float]:
+    cut = next((i for i, char in enumerate(text) if char in "+-"), 0)
+    try:
+        return int(text[:cut]), float(text[cut:])
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 15043+1 or 15043-inf") from None

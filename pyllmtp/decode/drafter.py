@@ -1,0 +1,111 @@
+"""The drafter's side of a round: the head and lookup, under one depth policy."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from time import perf_counter
+
+from pyllmtp.decode.depth import Choice, DepthPolicy
+from pyllmtp.decode.sequence import Sequence
+from pyllmtp.draft.head import Head
+from pyllmtp.draft.lookup import NO_MATCH, Lookup, Match
+from pyllmtp.llama import Floats
+from pyllmtp.llama.sampler import Guess
+from pyllmtp.options import MOST_DRAFTS
+
+
+@dataclass
+class _Offer:
+    """What each source foresaw for one sequence in this round."""
+
+    sequence: Sequence
+    limit: int  # of the head's draft
+    match: Match
+    guesses: list[Guess] = field(default_factory=list)
+
+    def draft(self, choice: Choice) -> list[int]:
+        if choice.source == "lookup":
+            return self.match.continuation[: choice.length]
+        return [guess.token for guess in self.guesses[: choice.length]]
+
+
+class AdaptiveDrafter:
+    def __init__(self, head: Head | None, lookup: bool, policy: DepthPolicy, p_min: float) -> None:
+        self._head, self._policy, self._p_min = head, policy, p_min
+        self._lookups: dict[int, Lookup] | None = defaultdict(Lookup) if lookup else None
+        self._offers: dict[int, _Offer] = {}
+        self._length = 0
+
+    def begin(self, sequence: Sequence) -> None:
+        if self._head:
+            self._head.begin(sequence, sequence.reuse)
+        if self._lookups is not None:
+            if not sequence.reuse:
+                self._lookups.pop(sequence.slot, None)
+            self._lookups[sequence.slot].extend(sequence.tokens)
+
+    def read(self, sequence: Sequence, hidden: Floats) -> None:
+        if self._head:
+            self._head.absorb(sequence, hidden, [])
+            if sequence.n_max and not sequence.unread:
+                self._head.catch_up(sequence)
+
+    def propose(self, sequences: list[Sequence]) -> list[list[int]]:
+        offers = [self._offer(sequence) for sequence in sequences]
+        self._offers = {offer.sequence.slot: offer for offer in offers}
+        self._policy.situate(max(len(s.tokens) for s in sequences), len(sequences))
+        limit = max(offer.limit for offer in offers)
+        steps = self._head_steps([offer for offer in offers if offer.limit])
+        if all(sequence.adaptive for sequence in sequences):
+            matched = min(offer.match.length for offer in offers)
+            copied = min(len(offer.match.continuation) for offer in offers)
+            choice = self._policy.choose(steps, limit, matched, copied)
+        elif self._head:
+            choice = Choice("head", len(list(islice(steps, limit))))
+        else:
+            choice = Choice("lookup", max(sequence.n_max for sequence in sequences))
+        drafts = [offer.draft(choice) for offer in offers]
+        self._length = max(map(len, drafts))
+        return drafts
+
+    def charge(self, seconds: float) -> None:
+        self._policy.record_verify(self._length, seconds)
+
+    def observe(self, sequence: Sequence, written: list[int], hidden: Floats) -> None:
+        offer = self._offers.pop(sequence.slot)
+        if self._head:
+            self._head.absorb(sequence, hidden, written)
+            hits = [g.token == token for g, token in zip(offer.guesses, written, strict=False)]
+            self._policy.record_head([guess.confidence for guess in offer.guesses], hits)
+        if self._lookups is not None:
+            self._lookups[sequence.slot].extend(written)
+            hits = [a == b for a, b in zip(offer.match.continuation, written, strict=False)]
+            self._policy.record_lookup(offer.match.length, hits)
+
+    def _offer(self, sequence: Sequence) -> _Offer:
+        room = min(MOST_DRAFTS, sequence.room - 1) if sequence.n_max else 0
+        match = NO_MATCH
+        if room and self._lookups is not None:
+            match = self._lookups[sequence.slot].find(room)
+        return _Offer(sequence, min(room, sequence.n_max) if self._head else 0, match)
+
+    def _head_steps(self, offers: list[_Offer]) -> Iterator[float]:
+        """Run the head one step for each item taken, and yield its mean confidence."""
+        if not self._head or not offers:
+            return
+        sequences = [offer.sequence for offer in offers]
+        for sequence in sequences:
+            self._head.catch_up(sequence)
+        started = perf_counter()
+        for step, guesses in enumerate(self._head.guesses(sequences)):
+            self._policy.record_step(perf_counter() - started)
+            kept = []
+            for offer, guess in zip(offers, guesses, strict=True):
+                if len(offer.guesses) == step < offer.limit and guess.confidence >= self._p_min:
+                    offer.guesses.append(guess)
+                    kept.append(guess.confidence)
+            if not kept:
+                return
+            yield sum(kept) / len(kept)
+            started = perf_counter()

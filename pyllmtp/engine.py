@@ -1,0 +1,216 @@
+"""The engine: it owns a model's resources, and wires the parts of the loop together."""
+
+import os
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Never, Self, Unpack
+
+import numpy as np
+from tqdm import tqdm
+
+from pyllmtp.chat.text import TextWriter
+from pyllmtp.decode.depth import DepthPolicy
+from pyllmtp.decode.drafter import AdaptiveDrafter
+from pyllmtp.decode.scheduler import Scheduler
+from pyllmtp.decode.sequence import Sequence
+from pyllmtp.decode.target import ModelTarget
+from pyllmtp.draft.head import Head
+from pyllmtp.errors import (
+    ContextOverflowError,
+    InvalidOptionError,
+    ModelLoadError,
+    MTPUnavailableError,
+    PyllmtpError,
+)
+from pyllmtp.llama import flush_log
+from pyllmtp.llama.context import Context
+from pyllmtp.llama.model import Model
+from pyllmtp.llama.sampler import Sampler
+from pyllmtp.models.file import ModelFile
+from pyllmtp.models.locate import locate
+from pyllmtp.options import EngineOptions, RequestOptions, resolve
+from pyllmtp.results import Chunk, Completion
+
+Prompt = str | Iterable[int]
+_DEFAULT_CONTEXT = 32_768
+
+
+class Engine:
+    """A loaded model. Threads may share one; their requests take turns."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineOptions]) -> None:
+        """`model` is the path of a GGUF file, or `owner/repo[:quant]` on Hugging Face."""
+        self._options = options = resolve(EngineOptions, options)
+        self._file = file = ModelFile.read(locate(model))
+        self.has_head = _wants_head(file, options)
+        self._lifetime = threading.RLock()
+        self._closed = False
+
+        with ExitStack() as owner:
+            with self._bar("Loading", 100, bar_format="{l_bar}{bar}| {elapsed}") as bar:
+                layers = file.head_layers if self.has_head else ()
+                self._model = Model(
+                    file.path, options, layers, lambda p: bar.update(100 * p - bar.n)
+                )
+            owner.callback(self._model.close)
+            self.n_ctx = options["n_ctx"] or min(self._model.n_ctx_train, _DEFAULT_CONTEXT)
+            snapshots = options["n_max"] if options["spec_type"] != "none" else 0
+            context = Context.for_model(self._model, options, self.n_ctx, snapshots)
+            owner.callback(context.close)
+
+            head = Head(file, context, options, self.n_ctx, owner) if self.has_head else None
+            target = ModelTarget(context, exports_rows=self.has_head)
+            lookup = options["spec_type"] in ("auto", "ngram")
+            policy = DepthPolicy(target.free_rollback)
+            drafter = AdaptiveDrafter(head, lookup, policy, options["p_min"])
+            self._scheduler = Scheduler(target, drafter)
+            self._resources = owner.pop_all()
+
+    def generate(self, prompt: Prompt, **request: Unpack[RequestOptions]) -> Completion:
+        """Continue a string or a list of token ids."""
+        with closing(self.stream(prompt, **request)) as stream:
+            chunks = list(stream)
+        last = chunks[-1]
+        assert last.finish_reason and last.stats
+        return Completion(
+            "".join(chunk.text for chunk in chunks),
+            [token for chunk in chunks for token in chunk.token_ids],
+            last.finish_reason,
+            last.stats,
+            None if last.logprobs is None else [p for c in chunks for p in c.logprobs or ()],
+        )
+
+    def stream(
+        self, prompt: Prompt, **request: Unpack[RequestOptions]
+    ) -> Generator[Chunk, None, None]:
+        """As `generate`, a chunk at a time. Bad input raises here, before the first chunk."""
+        return self._chunks(self._sequence(prompt, request))
+
+    def tokenize(
+        self, text: str, *, add_special: bool = True, parse_special: bool = True
+    ) -> list[int]:
+        """The ids of `text`, by default as a prompt gets them: with BOS, if the model uses one."""
+        if not isinstance(text, str):
+            raise InvalidOptionError(f"The text must be a str, not {type(text).__name__}.")
+        with self._open() as model:
+            return model.tokenize(text, add_special, parse_special)
+
+    def detokenize(self, tokens: Iterable[int], *, special: bool = True) -> str:
+        with self._open() as model:
+            return model.detokenize(self._token_ids(tokens), special)
+
+    def close(self) -> None:
+        """Free the model. A request that another thread is running ends with an error."""
+        with self._lifetime:
+            self._closed = True
+            self._scheduler.close()
+            self._resources.close()
+            flush_log()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _question(self, text: str) -> list[int]:
+        """`text` as the user's turn of a chat, if the model has a chat template."""
+        with self._open() as model:
+            templated = "tokenizer.chat_template" in self._file.values
+            return model.tokenize_question(text) if templated else self.tokenize(text)
+
+    @contextmanager
+    def _open(self) -> Iterator[Model]:
+        with self._lifetime:
+            if self._closed:
+                raise PyllmtpError("This engine is closed. Create a new Engine.")
+            yield self._model
+
+    def _sequence(self, prompt: Prompt, given: RequestOptions) -> Sequence:
+        request = resolve(RequestOptions, {**self._file.sampling_defaults, **given})
+        with self._open() as model:
+            tokens = self.tokenize(prompt) if isinstance(prompt, str) else self._token_ids(prompt)
+            if not tokens or (isinstance(prompt, str) and not prompt):
+                raise InvalidOptionError("The prompt is empty. Give at least one token.")
+            if len(tokens) >= self.n_ctx:
+                raise ContextOverflowError(
+                    f"The prompt has {len(tokens)} tokens, and the context holds {self.n_ctx} "
+                    "with the answer. Shorten the prompt, or raise n_ctx."
+                )
+            self._token_ids(request["logit_bias"] or (), "logit_bias")
+            sampler = Sampler(model, request, tokens)
+        n_max, adaptive, most = request["n_max"], request["adaptive"], request["max_tokens"]
+        return Sequence(
+            tokens,
+            self.n_ctx if most is None else min(self.n_ctx, len(tokens) + most),
+            sampler,
+            TextWriter(model, request["stop"]),
+            self._options["n_max"] if n_max is None else n_max,
+            self._options["adaptive"] if adaptive is None else adaptive,
+            request["logprobs"],
+            request["cache_prompt"],
+        )
+
+    def _chunks(self, sequence: Sequence) -> Generator[Chunk, None, None]:
+        if not sequence.room:
+            sequence.finish_reason = "length"
+            sequence.publish()
+        self._scheduler.submit(sequence)
+        try:
+            with self._bar("Reading", sequence.unread, unit="token") as bar:
+                while not sequence.chunks and not sequence.error:
+                    self._scheduler.advance(sequence)
+                    bar.update(min(sequence.cached, sequence.stats.prompt_tokens - 1) - bar.n)
+            while True:
+                if sequence.chunks:
+                    chunk = sequence.chunks.popleft()
+                    yield chunk
+                    if chunk.finish_reason:
+                        return
+                elif sequence.error:
+                    raise sequence.error
+                else:
+                    self._scheduler.advance(sequence)
+        finally:
+            sequence.cancelled = True
+            flush_log()
+
+    def _token_ids(self, tokens: Iterable[int], what: str = "The token list") -> list[int]:
+        try:
+            ids = np.array([] if isinstance(tokens, bytes) else list(tokens))
+        except (TypeError, ValueError):
+            ids = np.array(None)
+        if isinstance(tokens, bytes) or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise InvalidOptionError(
+                f"{what} must be a flat list of token ids, not {tokens!r:.60}."
+            )
+        outside = ids[(ids < 0) | (ids >= self._model.n_vocab)]
+        if outside.size:
+            raise InvalidOptionError(
+                f"{what} holds the id {outside[0]}; this model's ids run from 0 to "
+                f"{self._model.n_vocab - 1}."
+            )
+        return list(ids.tolist())
+
+    def _bar(self, title: str, total: int, unit: str = "", bar_format: str = "") -> "tqdm[Never]":
+        return tqdm(
+            desc=title,
+            total=total,
+            unit=unit,
+            bar_format=bar_format or None,
+            disable=not self._options["progress"],
+            delay=0.5,
+            leave=False,
+        )
+
+
+def _wants_head(file: ModelFile, options: EngineOptions) -> bool:
+    if not file.has_trunk:
+        raise ModelLoadError(f"{file.path} holds only an MTP head. Give the full model's file.")
+    if options["spec_type"] == "draft-mtp" and file.why_no_head:
+        raise MTPUnavailableError(
+            f"{file.path} cannot draft with MTP: {file.why_no_head}. "
+            "Use a GGUF that keeps its MTP layer, or spec_type='auto'."
+        )
+    return options["spec_type"] in ("auto", "draft-mtp") and not file.why_no_head

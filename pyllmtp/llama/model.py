@@ -1,0 +1,127 @@
+"""A model's weights and its tokenizer."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pyllmtp.errors import InvalidOptionError, ModelLoadError
+from pyllmtp.llama.cores import usable_cores
+from pyllmtp.llama.native import Resource, check, ffi, flush_log, kernel_sets, lib
+from pyllmtp.options import EngineOptions
+
+_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+
+
+class Model(Resource):
+    def __init__(
+        self,
+        path: Path,
+        options: EngineOptions,
+        head_layers: Sequence[int] = (),
+        on_progress: Callable[[float], object] = lambda share: None,
+    ) -> None:
+        self.kernels = _choose_kernels(options["kernels"])
+        self.threads = options["n_threads"] or usable_cores()
+        self.prompt_threads = options["n_threads_batch"] or self.threads
+
+        progress = _Progress(on_progress)
+        patterns = [ffi.new("char[]", p.encode()) for p in _host_patterns(options, head_layers)]
+        overrides = ffi.new(
+            "struct llama_model_tensor_buft_override[]",
+            [*((pattern, lib.mtp_cpu_buffer_type()) for pattern in patterns), (ffi.NULL, ffi.NULL)],
+        )
+        params = lib.llama_model_default_params()
+        params.tensor_buft_overrides = overrides
+        params.load_mtp = bool(head_layers)
+        params.load_mode = lib.llama_load_mode_from_str(options["load_mode"].encode())
+        params.progress_callback = lib.report_load_progress
+        params.progress_callback_user_data = progress.handle
+        if options["n_gpu_layers"] is not None:
+            params.n_gpu_layers = options["n_gpu_layers"]
+
+        most_threads = max(self.threads, self.prompt_threads)
+        handle = lib.mtp_model_load(os.fsencode(path), params, self.kernels.encode(), most_threads)
+        if progress.interruption:
+            lib.mtp_model_free(handle)
+            raise progress.interruption
+        check(handle, ModelLoadError, f"Could not load {path}")
+        super().__init__(handle, lib.mtp_model_free, overrides, patterns)
+        flush_log()
+
+        llama = lib.mtp_model_llama(handle)
+        self._vocab = lib.llama_model_get_vocab(llama)
+        self.n_vocab: int = lib.llama_vocab_n_tokens(self._vocab)
+        self.width: int = lib.llama_model_n_embd_out(llama)
+        self.n_ctx_train: int = lib.llama_model_n_ctx_train(llama)
+        self.recurrent: bool = lib.llama_model_is_recurrent(llama) or lib.llama_model_is_hybrid(
+            llama
+        )
+
+    def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+        return self._tokens(lib.mtp_tokenize, text, add_special, parse_special)
+
+    def tokenize_question(self, text: str) -> list[int]:
+        return self._tokens(lib.mtp_tokenize_question, text)
+
+    def detokenize(self, tokens: list[int], special: bool) -> str:
+        return self._bytes(lib.mtp_detokenize, tokens, len(tokens), special).decode(
+            errors="replace"
+        )
+
+    def piece(self, token: int) -> bytes:
+        return self._bytes(lib.mtp_piece, token, False)
+
+    def ends_turn(self, token: int) -> bool:
+        return bool(lib.llama_vocab_is_eog(self._vocab, token))
+
+    def _tokens(self, call: Any, text: str, *arguments: object) -> list[int]:
+        try:
+            data = text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidOptionError(f"The text is not valid Unicode: {error}.") from None
+        count = ffi.new("size_t *")
+        tokens = call(self.handle, data, len(data), *arguments, count)
+        return list(ffi.unpack(check(tokens, InvalidOptionError, "Could not tokenize"), count[0]))
+
+    def _bytes(self, call: Any, *arguments: object) -> bytes:
+        size = ffi.new("size_t *")
+        text = check(
+            call(self.handle, *arguments, size), InvalidOptionError, "Could not detokenize"
+        )
+        return bytes(ffi.unpack(text, size[0]))
+
+
+def _choose_kernels(wanted: str) -> str:
+    usable = [*kernel_sets(), "stock"]
+    if wanted != "auto" and wanted not in usable:
+        raise InvalidOptionError(f"This CPU cannot run kernels={wanted!r}. Choose from {usable}.")
+    return usable[0] if wanted == "auto" else wanted
+
+
+def _host_patterns(options: EngineOptions, head_layers: Sequence[int]) -> list[str]:
+    if options["cpu_moe"]:
+        return [_EXPERTS]
+    layers = [*range(options["n_cpu_moe"]), *(head_layers if options["cpu_moe_draft"] else ())]
+    return [rf"blk\.({'|'.join(map(str, layers))}){_EXPERTS}"] if layers else []
+
+
+class _Progress:
+    """Carries Ctrl-C, which strikes inside the callback, across llama.cpp's frames."""
+
+    def __init__(self, report: Callable[[float], object]) -> None:
+        self.report = report
+        self.interruption: BaseException | None = None
+        self.handle = ffi.new_handle(self)
+
+
+def _report_load_progress(share: float, handle: Any) -> bool:
+    ffi.from_handle(handle).report(share)
+    return True
+
+
+def _stop_load(_kind: object, error: BaseException, traceback: Any) -> None:
+    ffi.from_handle(traceback.tb_frame.f_locals["handle"]).interruption = error
+
+
+ffi.def_extern("report_load_progress", error=False, onerror=_stop_load)(_report_load_progress)

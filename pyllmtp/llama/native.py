@@ -1,0 +1,88 @@
+"""The native module: its start-up, its log, its errors and the lifetime of its objects."""
+
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllmtp.errors import PyllmtpError
+
+try:
+    import _pyllmtp_native
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "pyllmtp's compiled part is not installed in this Python. "
+        "Run `pip install .` in the pyllmtp checkout, or `make install` and use .venv/bin/python."
+    ) from error
+
+ffi: Any = _pyllmtp_native.ffi
+lib: Any = _pyllmtp_native.lib
+Floats = NDArray[np.float32]
+Result = TypeVar("Result")
+
+_logger = logging.getLogger("pyllmtp.llama")
+_logger.addHandler(logging.NullHandler())
+_LEVELS = {"2": logging.INFO, "3": logging.WARNING, "4": logging.ERROR}
+
+
+def text_of(pointer: Any) -> str:
+    return str(ffi.string(pointer).decode(errors="replace"))
+
+
+def flush_log() -> list[str]:
+    """Pass llama.cpp's log on to `logging`, and return the errors in it."""
+    errors = []
+    for line in filter(None, text_of(lib.mtp_take_log()).split("\n")):
+        level = _LEVELS.get(line[0], logging.DEBUG)
+        _logger.log(level, "%s", line[1:])
+        if level == logging.ERROR:
+            errors.append(line[1:].split(": ", 1)[-1])
+    return errors
+
+
+def failure(kind: type[PyllmtpError], what: str, remedy: str = "") -> PyllmtpError:
+    """The error for the call that just failed. llama.cpp often gives its reason only in the log."""
+    thrown = text_of(lib.mtp_error())
+    reasons = filter(None, [*flush_log()[:2], thrown])
+    return kind(f"{what}: {'; '.join(reasons) or 'llama.cpp gave no reason'}. {remedy}".strip())
+
+
+def check(result: Result, kind: type[PyllmtpError], what: str, remedy: str = "") -> Result:
+    if not result:
+        raise failure(kind, what, remedy)
+    return result
+
+
+def view(pointer: Any, rows: int, width: int) -> Floats:
+    """Native memory as an array, valid until the call that fills it again."""
+    return np.frombuffer(ffi.buffer(pointer, 4 * rows * width), np.float32).reshape(rows, width)
+
+
+def kernel_sets() -> list[str]:
+    """The instruction sets for which this CPU can run our kernels, best first."""
+    names: list[str] = []
+    while name := lib.mtp_kernel_set(len(names)):
+        names.append(text_of(name))
+    return names
+
+
+class Resource:
+    """A native object, freed by `close` or else by the collector, and before those it `needs`."""
+
+    def __init__(self, handle: Any, free: Callable[[Any], None], *needs: object) -> None:
+        self.handle = handle
+        self._finalizer = weakref.finalize(self, _free, handle, free, needs)
+        self._finalizer.atexit = False  # a daemon thread may still be inside a call
+
+    def close(self) -> None:
+        self._finalizer()
+
+
+def _free(handle: Any, free: Callable[[Any], None], _kept_alive: object) -> None:
+    free(handle)
+
+
+check(lib.mtp_init(), PyllmtpError, "llama.cpp could not start")

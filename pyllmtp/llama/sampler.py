@@ -1,0 +1,56 @@
+"""The draw of a request's tokens, and the head's guess at that same draw."""
+
+import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllmtp.errors import DecodeError, InvalidOptionError
+from pyllmtp.llama.model import Model
+from pyllmtp.llama.native import Floats, Resource, check, failure, ffi, lib
+from pyllmtp.options import RequestOptions
+
+
+class Guess(NamedTuple):
+    token: int
+    confidence: float  # the probability of the head's best token among its best ten
+
+
+class Sampler(Resource):
+    def __init__(self, model: Model, request: RequestOptions, prompt: Sequence[int]) -> None:
+        seed, window = request["seed"], request["repeat_last_n"]
+        biases = ffi.new("struct llama_logit_bias[]", list((request["logit_bias"] or {}).items()))
+        settings = {
+            "seed": secrets.randbits(64) if seed in (None, -1) else seed,
+            # Any colder, and logits overflow where they would only have chosen the best token.
+            "temperature": request["temperature"] if request["temperature"] > 1e-6 else 0,
+            "top_k": request["top_k"],
+            "top_p": request["top_p"],
+            "min_p": request["min_p"],
+            "repeat_penalty": request["repeat_penalty"],
+            "frequency_penalty": request["frequency_penalty"],
+            "presence_penalty": request["presence_penalty"],
+            "penalty_window": min(window, 2**20),
+            "ignore_eos": request["ignore_eos"],
+            "biases": biases,
+            "bias_count": len(biases),
+        }
+        recent = list(prompt[max(0, len(prompt) - window) :])
+        handle = lib.mtp_sampler_new(model.handle, [settings], recent, len(recent))
+        super().__init__(check(handle, InvalidOptionError, "Bad sampling"), lib.mtp_sampler_free)
+
+    def draw(self, logits: Floats, position: int) -> int:
+        """The token at `position`, which from now on counts toward the penalties."""
+        token: int = lib.mtp_sampler_draw(self.handle, ffi.from_buffer("float[]", logits), position)
+        if token < 0:
+            raise failure(DecodeError, "No token could be drawn")
+        return token
+
+    def guess(self, logits: Floats, tokens: NDArray[np.int32] | None, position: int) -> Guess:
+        """What `draw` would give for a head's logits, which may cover only `tokens`."""
+        names = ffi.NULL if tokens is None else ffi.from_buffer("int32_t[]", tokens)
+        scores = ffi.from_buffer("float[]", logits)
+        guess = lib.mtp_sampler_guess(self.handle, scores, names, len(logits), position)
+        return Guess(guess.token, guess.confidence)

@@ -1,0 +1,96 @@
+"""What a GGUF file holds, known before any weight is loaded."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pyllmtp.errors import ModelLoadError
+from pyllmtp.llama.gguf import Header, read_header
+from pyllmtp.models.locate import shard_names
+
+# These keep the head's tensors in the file, but llama.cpp has no graph for them.
+_NO_HEAD_GRAPH = {"glm4", "exaone4", "exaone-moe", "bailingmoe2"}
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
+}
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    values: dict[str, Any]
+    tensor_bytes: dict[str, int]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        headers = [_checked_header(Path(name)) for name in shard_names(str(path))]
+        tensors = {name: size for h in headers for name, size in h.tensor_bytes.items()}
+        return cls(path, headers[0].values, tensors)
+
+    @property
+    def architecture(self) -> str:
+        return str(self.values.get("general.architecture", ""))
+
+    def number(self, key: str) -> int:
+        value = self.values.get(f"{self.architecture}.{key}")
+        return value if isinstance(value, int) else 0
+
+    @property
+    def head_layers(self) -> range:
+        blocks = self.number("block_count")
+        return range(blocks - self.number("nextn_predict_layers"), blocks)
+
+    @property
+    def has_trunk(self) -> bool:
+        first_block = any(name.startswith("blk.0.") for name in self.tensor_bytes)
+        return not self.head_layers or (first_block and self.head_layers.start > 0)
+
+    @property
+    def why_no_head(self) -> str | None:
+        if not self.head_layers:
+            return "it has no MTP layer"
+        if any(f"blk.{i}.nextn.eh_proj.weight" not in self.tensor_bytes for i in self.head_layers):
+            return "the tensors of its MTP layer were left out"
+        if self.architecture in _NO_HEAD_GRAPH:
+            return f"llama.cpp cannot run the MTP layer of {self.architecture} models"
+        return None
+
+    @property
+    def output_share(self) -> float:
+        """The output matrix's share of the bytes that one token reads."""
+        sizes = dict(self.tensor_bytes)
+        output = sizes.setdefault("output.weight", sizes.pop("token_embd.weight", 0))
+        routed = self.number("expert_used_count") / max(1, self.number("expert_count"))
+        read = sum(size * (routed if "_exps" in name else 1) for name, size in sizes.items())
+        return output / max(1, read)
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        found = {n: self.values.get(f"general.sampling.{k}") for n, k in _SAMPLING_KEYS.items()}
+        return {name: v for name, v in found.items() if isinstance(v, int | float) and v >= 0}
+
+
+def _checked_header(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            magic, size = file.read(4), file.seek(0, 2)
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise ModelLoadError(
+            f"Cannot read {path}: {reason}. Give the path of a GGUF file, or owner/repo[:quant]."
+        ) from None
+    if not size:
+        raise ModelLoadError(f"{path} is empty. Download it again.")
+    if magic != b"GGUF":
+        raise ModelLoadError(f"{path} is not a GGUF file. Download the model's GGUF version.")
+    header = read_header(path)
+    if size < header.end:
+        raise ModelLoadError(
+            f"{path} is cut off: it has {size:,} of {header.end:,} bytes. Download it again."
+        )
+    return header

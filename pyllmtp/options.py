@@ -1,0 +1,205 @@
+"""Every option, declared once. Checks, command-line flags and docs/options.md come from here."""
+
+import difflib
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar, cast, get_type_hints
+
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from pyllmtp.errors import InvalidOptionError
+
+MOST_DRAFTS = 15
+
+CacheType = Literal[
+    "f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
+]
+
+
+@dataclass(frozen=True)
+class Option:
+    """`flags` are llama-server's spellings, where they differ from the name."""
+
+    default: Any
+    help: str
+    flags: str = ""
+
+
+def _within(low: float, high: float = 2**31 - 1) -> Any:
+    return Field(ge=low, le=high)
+
+
+def _usable_bias(bias: float) -> float:
+    if math.isnan(bias) or bias > 1e30:
+        raise ValueError("a bias must be a finite number, or -inf to ban the token")
+    return bias
+
+
+_Size = Literal["auto"] | Annotated[int, _within(16)] | None
+_Threads = Annotated[int, _within(1, 512)] | None
+_Depth = Annotated[int, _within(0, MOST_DRAFTS)]
+_Share = Annotated[float, _within(0, 1)]
+_Penalty = Annotated[float, _within(-100, 100)]
+_Stop = Annotated[str, Field(min_length=1)]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class EngineOptions(TypedDict, total=False):
+    """Keywords of `Engine`."""
+
+    n_ctx: Annotated[
+        Annotated[int, _within(2, 2**24)] | None,
+        Option(None, "Tokens of context. Default: the model's own, up to 32768.", "-c --ctx-size"),
+    ]
+    n_batch: Annotated[
+        Annotated[int, _within(32, 65536)] | None,
+        Option(None, "Prompt tokens in one call. Default: `n_ubatch`.", "-b --batch-size"),
+    ]
+    n_ubatch: Annotated[
+        int, _within(32, 65536), Option(512, "Prompt tokens in one pass.", "-ub --ubatch-size")
+    ]
+    n_threads: Annotated[
+        _Threads, Option(None, "Threads that decode. Default: the usable cores.", "-t --threads")
+    ]
+    n_threads_batch: Annotated[
+        _Threads,
+        Option(None, "Threads that read prompts. Default: `n_threads`.", "-tb --threads-batch"),
+    ]
+    flash_attn: Annotated[
+        Literal["auto"] | bool, Option("auto", "Flash attention.", "-fa --flash-attn")
+    ]
+    cache_type_k: Annotated[CacheType, Option("f16", "The model's K cache.", "-ctk --cache-type-k")]
+    cache_type_v: Annotated[CacheType, Option("f16", "The model's V cache.", "-ctv --cache-type-v")]
+    cache_type_k_draft: Annotated[
+        CacheType, Option("f16", "The head's K cache.", "-ctkd --cache-type-k-draft")
+    ]
+    cache_type_v_draft: Annotated[
+        CacheType, Option("f16", "The head's V cache.", "-ctvd --cache-type-v-draft")
+    ]
+    load_mode: Annotated[
+        Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"],
+        Option("auto", "How the weights get into memory; `none` reads them in."),
+    ]
+    n_gpu_layers: Annotated[
+        Annotated[int, _within(-1)] | None,
+        Option(None, "Layers on the GPU; -1 is all. Default: all.", "-ngl --n-gpu-layers"),
+    ]
+    cpu_moe: Annotated[bool, Option(False, "Keep all experts in host memory.", "-cmoe --cpu-moe")]
+    n_cpu_moe: Annotated[
+        int,
+        _within(0, 1024),
+        Option(0, "Keep the experts of this many layers in host memory.", "-ncmoe --n-cpu-moe"),
+    ]
+    cpu_moe_draft: Annotated[bool, Option(False, "Keep the head's experts in host memory.")]
+    spec_type: Annotated[
+        Literal["auto", "draft-mtp", "ngram", "none"],
+        Option("auto", "Where drafts come from: the head and lookup, one of them, or nowhere."),
+    ]
+    n_max: Annotated[
+        _Depth, Option(4, "Most tokens that the head drafts in a round.", "--spec-draft-n-max")
+    ]
+    adaptive: Annotated[
+        bool, Option(True, "Choose the depth from measured costs. If false, draft `n_max`.")
+    ]
+    p_min: Annotated[
+        _Share, Option(0.0, "Stop a draft where the head is less sure.", "--spec-draft-p-min")
+    ]
+    draft_vocab: Annotated[
+        _Size,
+        Option("auto", "Common tokens that the head scores, besides the text's; None is all."),
+    ]
+    draft_window: Annotated[
+        _Size, Option("auto", "Recent tokens that the head attends to; None is all.")
+    ]
+    kernels: Annotated[
+        Literal["auto", "stock", "avx2", "avx_vnni", "avx512"],
+        Option("auto", "CPU kernels: our best for this CPU, ggml's own, or ours by name."),
+    ]
+    progress: Annotated[bool, Option(False, "Show bars for the load and for long prompts.")]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class RequestOptions(TypedDict, total=False):
+    """Keywords of one request. The model file's sampling defaults come before these."""
+
+    max_tokens: Annotated[
+        Annotated[int, _within(0)] | None,
+        Option(None, "Most tokens to write. Default: until the context is full.", "-n --n-predict"),
+    ]
+    temperature: Annotated[
+        float, _within(0, 1e6), Option(0.8, "0 always takes the likeliest token.", "--temp")
+    ]
+    top_k: Annotated[int, _within(0), Option(40, "Keep this many tokens; 0 is all.")]
+    top_p: Annotated[_Share, Option(0.95, "Keep the likeliest tokens that add up to this.")]
+    min_p: Annotated[_Share, Option(0.05, "Drop tokens below this share of the likeliest.")]
+    seed: Annotated[
+        Annotated[int, Field(ge=-1, lt=2**64)] | None,
+        Option(None, "One seed gives one text. Default, and -1: a random one.", "-s --seed"),
+    ]
+    repeat_penalty: Annotated[
+        float, _within(0.01, 100), Option(1.0, "Divides the logits of recent tokens.")
+    ]
+    presence_penalty: Annotated[_Penalty, Option(0.0, "Taken once from a recent token's logit.")]
+    frequency_penalty: Annotated[_Penalty, Option(0.0, "Taken for each recent use of a token.")]
+    repeat_last_n: Annotated[int, _within(0), Option(64, "How many tokens count as recent.")]
+    logit_bias: Annotated[
+        Mapping[int, Annotated[float, AfterValidator(_usable_bias)]] | None,
+        Option(None, "Added to the logits, by token id; -inf bans a token."),
+    ]
+    stop: Annotated[
+        _Stop | Sequence[_Stop] | None, Option(None, "Text that ends the answer, and is left out.")
+    ]
+    ignore_eos: Annotated[bool, Option(False, "Never write an end-of-turn token.")]
+    logprobs: Annotated[
+        Annotated[int, _within(0, 100)] | None,
+        Option(None, "Report each token's log-probability, with this many alternatives."),
+    ]
+    cache_prompt: Annotated[bool, Option(True, "Draw on the text of earlier requests.")]
+    n_max: Annotated[_Depth | None, Option(None, "The engine's `n_max`; 0 turns all drafting off.")]
+    adaptive: Annotated[bool | None, Option(None, "The engine's `adaptive`.")]
+
+
+Options = TypeVar("Options", EngineOptions, RequestOptions)
+
+
+@functools.cache
+def declared(kind: type) -> dict[str, Option]:
+    hints = get_type_hints(kind, include_extras=True)
+    return {name: hint.__metadata__[-1] for name, hint in hints.items()}
+
+
+@functools.cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def resolve(kind: type[Options], given: Mapping[str, Any]) -> Options:
+    """Check `given`, and fill in the defaults."""
+    return cast(Options, _resolve(kind, given))
+
+
+def _resolve(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    options = declared(kind)
+    for name in given.keys() - options.keys():
+        raise InvalidOptionError(f"Unknown option {name!r}. {_advice(name, kind)}")
+    try:
+        checked = _adapter(kind).validate_python(given)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        reasons = dict.fromkeys(e["msg"] for e in error.errors() if e["loc"][0] == name)
+        raise InvalidOptionError(
+            f"{name}={given[name]!r} is not valid: {'; or '.join(reasons)}."
+        ) from None
+    return {name: checked.get(name, option.default) for name, option in options.items()}
+
+
+def _advice(name: str, kind: type) -> str:
+    if name in declared(EngineOptions):
+        return "It belongs to the engine: pass it to Engine()."
+    if name in declared(RequestOptions):
+        return "It belongs to a request: pass it to generate() or stream()."
+    nearest = difflib.get_close_matches(name, declared(kind), n=1, cutoff=0)
+    return f"Did you mean {nearest[0]!r}?"
