@@ -1,0 +1,16 @@
+import pytest
+
+_REPORTS = []
+
+
+@pytest.fixture(autouse=True)
+def report(request, benchmark):
+    yield
+    _REPORTS.append((request.node.name, benchmark.extra_info))
+
+
+def pytest_terminal_summary(terminalreporter):
+    for name, figures in _REPORTS:
+        terminalreporter.section(name, "-")
+        for key, value in figures.items():
+            terminalreporter.line(f"{key}: {value}")

@@ -1,0 +1,161 @@
+"""What drafting costs and gains against our own plain decoding."""
+
+import inspect
+import sched
+import statistics
+from collections import Counter
+from contextlib import closing
+from time import perf_counter
+
+import pytest
+
+from pyllmtp import Engine
+from pyllmtp.llama import context, matrix, model, native, sampler
+from pyllmtp.models.demo import cache_folder, converted, demo_model
+from tests.benchmarks.race import LlamaServer, Work, in_turns, ratio, scout
+from tests.makers import synthetic
+from tests.models.test_demo import QUESTIONS
+
+
+def against_plain(benchmark, work, turns):
+    """Whole requests, prompt included, on an engine that has no head loaded."""
+    texts = {}
+
+    def runner(engine):
+        def run(turn):
+            started = perf_counter()
+            out = work.ours(engine, turn)
+            assert texts.setdefault(turn, out.token_ids) == out.token_ids
+            return len(out.token_ids) / (perf_counter() - started)
+
+        return run
+
+    with work.engine() as drafting, Engine(work.model, spec_type="none", **work.options()) as plain:
+        plain.generate([500], max_tokens=8)
+        speeds = in_turns(benchmark, turns, drafting=runner(drafting), plain=runner(plain))
+    return ratio(benchmark, "over plain", speeds["drafting"], speeds["plain"])
+
+
+def test_a_poor_head(benchmark):
+    assert against_plain(benchmark, Work(synthetic("0.8b", noise=5), 128), 7) >= 0.97
+
+
+class Questions(Work):
+    def ask(self, questions):
+        with Engine(self.model, n_ctx=256) as engine:
+            self.prompts = [engine._question(question) for question in questions]
+        return self
+
+    def prompt(self, turn):
+        return self.prompts[turn % len(self.prompts)]
+
+
+def test_the_demo_model_on_prose(benchmark):
+    prose = [
+        question for question in QUESTIONS if "Python" not in question and "bash" not in question
+    ]
+    assert against_plain(benchmark, Questions(demo_model(), 128, 0.6).ask(prose), 8) >= 0.97
+
+
+def test_rewriting_a_file(benchmark):
+    path = cache_folder() / "test-models/smollm2-1.7b.gguf"
+    source = inspect.getsource(sched).split("class scheduler:")[1]  # real code, on every machine
+    code = "\n".join(["class scheduler:", *source.splitlines()[1:100]])
+    question = (
+        f"```python\n{code}\n```\nRename the method `empty` to `is_empty`. "
+        "Reply with the whole file, with all its comments and docstrings, and nothing else."
+    )
+    work = Questions(
+        converted("HuggingFaceTB/SmolLM2-1.7B-Instruct", path), 1200, n_ctx=4096, request={}
+    )
+    work.ask([question])
+    kinds = "ngram-simple", "ngram-map-k", "ngram-mod"
+    scouted = scout(LlamaServer, work, [["--spec-type", kind] for kind in kinds])
+    benchmark.extra_info["scouted"] = scouted
+    texts = set()
+
+    def ours(turn, **request):
+        out = work.ours(engine, turn, **request)
+        texts.add(out.text)
+        benchmark.extra_info["lines written"] = out.text.count("\n")
+        return out.stats.decode_tps
+
+    def peer(turn):  # a new process each turn, since its n-gram tables outlast a request
+        with closing(LlamaServer(work, scouted[0][1])) as server:
+            return server.run(turn).decode
+
+    with work.engine() as engine:
+        speeds = in_turns(benchmark, 1, ours=ours, peer=peer, plain=lambda t: ours(t, n_max=0))
+    ahead = ratio(benchmark, "over llama-server", speeds["ours"], speeds["peer"])
+    assert ratio(benchmark, "over plain", speeds["ours"], speeds["plain"]) >= 3
+    assert ahead > 1
+    assert len(texts) == 1
+
+
+class TimedCalls:
+    """Stands in for the native library, and adds up the time inside each of its functions."""
+
+    def __init__(self, monkeypatch):
+        self.seconds = Counter()
+        for module in context, matrix, model, sampler:
+            monkeypatch.setattr(module, "lib", self)
+
+    def __getattr__(self, name):
+        member = getattr(native.lib, name)
+
+        def timed(*arguments):
+            started = perf_counter()
+            result = member(*arguments)
+            self.seconds[name] += perf_counter() - started
+            return result
+
+        setattr(self, name, timed if callable(member) else member)
+        return getattr(self, name)
+
+
+def test_pythons_own_time(benchmark, monkeypatch):
+    work = Work(synthetic("0.8b"), 128)
+    with work.engine() as engine:
+        calls = TimedCalls(monkeypatch)
+
+        def microseconds_a_round(turn):
+            stream = engine.stream(work.prompt(turn), max_tokens=work.tokens, **work.sampling(turn))
+            next(stream)
+            calls.seconds.clear()
+            started = perf_counter()
+            rounds = len(list(stream))
+            return 1e6 * (perf_counter() - started - calls.seconds.total()) / rounds
+
+        times = in_turns(benchmark, microseconds=microseconds_a_round)
+    assert statistics.median(times["microseconds"]) < 300
+
+
+@pytest.mark.parametrize("quant", ["q8_0", "q4_k"])
+def test_verifying_four_tokens(benchmark, quant):
+    with Work(synthetic("4b", quant), 0).engine() as engine:
+        target = engine._scheduler._target._context
+        target.remove(0, 0)
+        position = 0
+
+        def milliseconds(count):
+            nonlocal position
+            times = []
+            for _ in range(5):
+                started = perf_counter()
+                target.decode([context.Span(0, position, range(900, 900 + count), count)])
+                target.wait()
+                times.append(1000 * (perf_counter() - started))
+                position += count
+            return statistics.median(times)
+
+        times = in_turns(benchmark, one=lambda _: milliseconds(1), four=lambda _: milliseconds(4))
+        read = sum(engine._file.tensor_bytes.values())
+        unread = (
+            size
+            for name, size in engine._file.tensor_bytes.items()
+            if name.startswith(("token_embd", "blk.32."))
+        )
+    benchmark.extra_info["GB/s"] = round(
+        (read - sum(unread)) / statistics.median(times["one"]) / 1e6, 1
+    )
+    assert ratio(benchmark, "in single steps", times["four"], times["one"]) <= 1.4

@@ -1,0 +1,68 @@
+import io
+import subprocess
+import sys
+
+import pytest
+
+from pyllmtp.cli import main
+from pyllmtp.cli.terminal import read_text
+from pyllmtp.models.demo import demo_model
+
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        status = main(
+            ["run", str(demo_model()), "--temp", "0", "-n", "20", "-c", "512", *arguments]
+        )
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_the_prompt_comes_from_an_argument_a_file_or_a_pipe(run, tmp_path, monkeypatch):
+    status, answer, summary = run(QUESTION, "--no-adaptive")
+    assert status == 0 and "Paris" in answer
+    assert "/s" in summary and "accepted" in summary
+
+    (tmp_path / "ma question é.txt").write_text(QUESTION, "utf-16")
+    assert run("-f", str(tmp_path / "ma question é.txt"), "--no-adaptive")[1] == answer
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(QUESTION.encode())))
+    assert run("--no-adaptive")[1] == answer
+
+
+def test_flags_reach_the_request(run):
+    flags = ["--raw", "--stop", "6", "--draft-vocab", "all", "-fa", "off", "-ctk", "q8_0"]
+    assert run("1, 2, 3, 4,", *flags)[1] == " 5, \n"
+    assert run("Hi", "--logit-bias", "33+99", "-n", "3")[1] == "111\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([" "], "empty"),
+        (["Hi", "--top-p", "7"], "top_p"),
+        (["Hi", "-ctk", "q9"], "cache_type_k"),
+        (["-f", "absent.txt"], "No such file"),
+        (["Hi " * 600], "n_ctx"),
+    ],
+)
+def test_errors_are_one_line(run, arguments, cause):
+    status, out, error = run(*arguments)
+    assert (status, out, error.count("\n")) == (1, "", 1)
+    assert cause in error
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_text_files_in_any_dress(tmp_path, encoding):
+    (tmp_path / "p").write_bytes("één\r\ntwee".encode(encoding))
+    assert read_text(str(tmp_path / "p")) == "één\ntwee"
+
+
+def test_demo(tmp_path):
+    command = [sys.executable, "-m", "pyllmtp", "demo"]
+    out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    assert out.count("def is_prime") >= 2
+    assert "accepted" in out and "x the speed" in out

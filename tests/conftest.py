@@ -1,0 +1,36 @@
+import functools
+
+import pytest
+
+from pyllmtp import Engine
+from pyllmtp.llama import kernel_sets
+from pyllmtp.models.demo import demo_model
+from tests.makers import synthetic
+
+PROMPT = "The old lighthouse keeper had one rule, and it was this:"
+MODELS = {
+    "tiny": synthetic,
+    "tiny-q4_k": functools.partial(synthetic, "tiny", "q4_k"),
+    "tiny-moe": functools.partial(synthetic, "tiny-moe"),
+    "tiny-moe-q4_k": functools.partial(synthetic, "tiny-moe", "q4_k"),
+    "headless": functools.partial(synthetic, heads=0),
+    "demo": demo_model,
+}
+needs_our_kernels = pytest.mark.skipif(not kernel_sets(), reason="this CPU runs ggml's kernels")
+
+
+def load(model="tiny", **options):
+    path = MODELS[model]() if isinstance(model, str) else model
+    return Engine(path, **{"n_ctx": 1024, "n_threads": 2} | options)
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    with load() as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def demo():
+    with load("demo") as engine:
+        yield engine

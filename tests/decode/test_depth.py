@@ -1,0 +1,131 @@
+"""The depth policy in simulation, against the best fixed depth."""
+
+import random
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from operator import mul
+
+import pytest
+
+from pyllmtp.decode.depth import DepthPolicy
+
+LIMIT = 4
+
+
+@dataclass
+class Backend:
+    """Costs in plain steps: of each draft verified, of a head step, and after a new shape."""
+
+    per_draft: float
+    head_step: float
+    first_draft: float = 0.0
+    after_change: tuple[float, float] = (0.01, 0.0)
+
+    def verify(self, length):
+        return 1 + self.per_draft * length + self.first_draft * bool(length)
+
+    def best_fixed_rate(self, acceptance):
+        tokens = accumulate(accumulate([1] + [acceptance] * LIMIT, mul))
+        return max(t / (self.verify(k) + k * self.head_step) for k, t in enumerate(tokens))
+
+
+BACKENDS = {
+    "cpu": Backend(0.08, 0.06),
+    "gpu with graph capture": Backend(0.03, 0.08, after_change=(0.5, 0.9)),
+    "experts in host memory": Backend(0.45, 0.05),
+    "slow verification": Backend(0.4, 0.1, first_draft=1.5),
+}
+
+
+class Simulation:
+    def __init__(self, seed=0):
+        self.policy, self.rng = DepthPolicy(LIMIT), random.Random(seed)
+        self.lengths, self.speed = [-1, -1], 0.02
+
+    def run(self, backend, acceptance, rounds, honest=True, copying=0.0, context=0):
+        """Tokens for each plain step's time. A head that is not `honest` is always sure."""
+        tokens = cost = 0
+        for _ in range(rounds):
+            self.speed *= self.rng.lognormvariate(0, 0.01)  # the machine drifts
+            self.policy.situate(context)
+            written, spent = self._round(backend, acceptance, honest, copying)
+            tokens, cost = tokens + written, cost + spent
+        return tokens / cost
+
+    def _seconds(self, cost):
+        hiccup = 3 if self.rng.random() < 0.01 else 1
+        return cost * self.speed * hiccup * self.rng.lognormvariate(0, 0.04)
+
+    def _round(self, backend, acceptance, honest, copying):
+        policy, rng, confidences, hits = self.policy, self.rng, [], []
+
+        def head():
+            while True:
+                policy.record_step(self._seconds(backend.head_step))
+                chance = rng.betavariate(4 * acceptance, 4 * (1 - acceptance))
+                confidences.append(chance if honest else 0.9)
+                hits.append(rng.random() < chance)
+                yield confidences[-1]
+
+        copied = [rng.random() < copying for _ in range(15 if copying else 0)]
+        source, length = policy.choose(head(), LIMIT, 20, len(copied))
+        written = [*(hits if source == "head" else copied)[:length], False].index(False) + 1
+        changed = [self.lengths[-1] != length, self.lengths[-2] != length == self.lengths[-1]]
+        cost = backend.verify(length) + sum(map(mul, changed, backend.after_change))
+        self.lengths.append(length)
+        policy.record_verify(length, self._seconds(cost))
+        policy.record_head(confidences, hits[:written])
+        policy.record_lookup(20, copied[:written])
+        if source == "lookup" and LIMIT < length >= written:
+            cost += backend.verify(written - 1)
+        return written, cost + len(confidences) * backend.head_step
+
+
+@pytest.mark.parametrize("honest", [True, False])
+@pytest.mark.parametrize("acceptance", [0.05, 0.3, 0.6, 0.8, 0.95])
+@pytest.mark.parametrize("name", BACKENDS)
+def test_as_fast_as_the_best_fixed_depth(name, acceptance, honest):
+    rate = Simulation().run(BACKENDS[name], acceptance, 4000, honest)
+    assert rate >= 0.97 * BACKENDS[name].best_fixed_rate(acceptance)
+
+
+def test_slow_verification_stops_drafting_and_is_tried_again():
+    simulation = Simulation()
+    simulation.run(BACKENDS["slow verification"], 0.75, 1000)
+    assert simulation.lengths[-500:].count(0) > 475
+    simulation.run(BACKENDS["cpu"], 0.75, 1500)
+    assert simulation.run(BACKENDS["cpu"], 0.75, 1000) > 0.95 * BACKENDS["cpu"].best_fixed_rate(
+        0.75
+    )
+
+
+def test_a_head_that_is_off_is_probed_and_comes_back():
+    simulation, backend = Simulation(), Backend(0.2, 0.1)
+    simulation.run(backend, 0.02, 1000, honest=False)
+    assert simulation.lengths[-500:].count(0) > 475
+    simulation.run(backend, 0.9, 400, honest=False)
+    assert simulation.run(backend, 0.9, 1000, honest=False) > 0.95 * backend.best_fixed_rate(0.9)
+
+
+def test_graph_capture_makes_changes_rare():
+    def changes(name):
+        simulation = Simulation()
+        simulation.run(BACKENDS[name], 0.7, 2000)
+        return sum(a != b for a, b in pairwise(simulation.lengths[-1000:]))
+
+    assert changes("gpu with graph capture") < 30 < 200 < changes("cpu")
+
+
+def test_costs_are_kept_apart_by_context_length():
+    simulation, short, long = Simulation(), BACKENDS["cpu"], BACKENDS["slow verification"]
+    for _ in range(3):
+        rates = [simulation.run(short, 0.7, 500), simulation.run(long, 0.7, 500, context=80_000)]
+    assert rates[0] > 0.95 * short.best_fixed_rate(0.7)
+    assert rates[1] > 0.95 * long.best_fixed_rate(0.7)
+
+
+def test_lookup_is_taken_only_where_it_beats_the_head():
+    backend = BACKENDS["cpu"]
+    head_alone = backend.best_fixed_rate(0.7)
+    assert Simulation().run(backend, 0.7, 1000, copying=0.99) > 2.5 * head_alone
+    assert Simulation().run(backend, 0.7, 2000, copying=0.2) > 0.97 * head_alone

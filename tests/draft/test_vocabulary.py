@@ -1,0 +1,31 @@
+from pyllmtp.draft.vocabulary import DraftVocabulary
+
+
+class Rows(dict):
+    common, capacity = 10, 4
+
+    def put(self, places, tokens):
+        self.update(zip(places, tokens, strict=True))
+
+
+def test_new_tokens_replace_the_oldest():
+    rows = Rows()
+    vocabulary = DraftVocabulary(rows, 100, tolerance=0.2)
+    assert vocabulary.learn([3, 50, 51, 50, 52]) == 3
+    assert vocabulary.learn([51, 60, 61, 62]) == 3
+    assert sorted(rows.values()) == [52, 60, 61, 62]
+    assert vocabulary.learn(range(70, 90)) == 4
+    assert sorted(rows.values()) == [86, 87, 88, 89]
+
+
+def test_it_widens_while_the_text_escapes_it():
+    vocabulary = DraftVocabulary(Rows(), 1000, tolerance=0.2)
+    for token in range(100, 200):
+        vocabulary.follow([1, 2, 3, 4, 5, 6, 7, 8, 9, token])
+    assert not vocabulary.too_narrow
+    for token in range(200, 230):
+        vocabulary.follow([1, token])
+    assert vocabulary.too_narrow
+    for _ in range(100):
+        vocabulary.follow([1, 229])
+    assert not vocabulary.too_narrow
