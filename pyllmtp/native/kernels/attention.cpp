@@ -184,7 +184,7 @@ class Pass {
                 };
                 Floats sums[4 * TILE];
                 UNROLLED_FOR (int j = 0; j < 4 * TILE; j++) sums[j] = load(place(j));
-                _Pragma("GCC unroll 2") for (int c = 0; c < BLOCK; c++) {
+                IN_PAIRS_FOR (int c = 0; c < BLOCK; c++) {
                     UNROLLED_FOR (int j = 0; j < 4 * TILE; j++)
                         sums[j] = fma(load(values + c * width + d + j % 4 * LANES),
                                       splat(scores[i + j / 4][block + c]), sums[j]);

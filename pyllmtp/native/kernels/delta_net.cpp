@@ -18,54 +18,76 @@ struct DeltaNet {
     int64_t kept;
 };
 
-template <int Size> void run_head(const DeltaNet &n, int64_t head, int64_t sequence) {
+// Keys and queries are copied: in the batch they lie a multiple of 4 KB apart, and evict each
+// other.
+template <int Size> struct alignas(64) Token {
+    float key[Size], query[Size];
+    const float *value;
+    float decay, beta;
+    float *out;
+};
+
+// One token's update of LANES rows of the state, which do not meet the other rows.
+template <int Size>
+INLINE void update(const Token<Size> &token, int row, const float *from, float *to) {
     constexpr int VECTORS = Size / LANES;
-    const int64_t heads = n.v->ne[1], tokens = n.v->ne[2];
-    const auto shared_by_heads = [&](const ggml_tensor *t, int64_t token) {
-        return at<float>(t, head % t->ne[1], token, sequence * t->ne[3] / n.v->ne[3]);
-    };
-    // Rows of the state do not meet, so LANES of them go through all tokens while in L1.
+    Floats key[VECTORS], query[VECTORS], dots[LANES] = {};
+    UNROLLED_FOR (int i = 0; i < VECTORS; i++) {
+        key[i] = load(token.key + i * LANES);
+        UNROLLED_FOR (int r = 0; r < LANES; r++)
+            dots[r] = fma(load(from + r * Size + i * LANES), key[i], dots[r]);
+    }
+    float delta[LANES];
+    store(delta, (load(token.value + row) - sum_each(dots) * token.decay) * token.beta);
+
+    const Floats decay = splat(token.decay);
+    Floats outputs[LANES];
+    UNROLLED_FOR (int i = 0; i < VECTORS; i++) query[i] = load(token.query + i * LANES);
+    IN_PAIRS_FOR (int r = 0; r < LANES; r++) {
+        Floats dot = {};
+        UNROLLED_FOR (int i = 0; i < VECTORS; i++) {
+            const int place = r * Size + i * LANES;
+            const Floats next = fma(key[i], splat(delta[r]), load(from + place) * decay);
+            store(to + place, next);
+            dot = fma(next, query[i], dot);
+        }
+        outputs[r] = dot;
+    }
+    store(token.out + row, sum_each(outputs) * (1 / sqrtf(Size)));
+}
+
+template <int Size>
+void run_head(const DeltaNet &n, int64_t head, int64_t sequence, const Worker &w) {
+    constexpr int FLOATS = LANES * Size;
+    const int64_t heads = n.v->ne[1], count = n.v->ne[2];
+    auto *tokens = reinterpret_cast<Token<Size> *>(w.scratch(count * sizeof(Token<Size>)));
+    for (int64_t t = 0; t < count; t++) {
+        const auto part = [&](const ggml_tensor *x) {
+            return at<float>(x, head % x->ne[1], t, sequence * x->ne[3] / n.v->ne[3]);
+        };
+        Token<Size> &token = tokens[t];
+        std::memcpy(token.key, part(n.k), sizeof token.key);
+        std::memcpy(token.query, part(n.q), sizeof token.query);
+        token.value = part(n.v), token.decay = expf(*part(n.decay)), token.beta = *part(n.beta);
+        token.out = at<float>(n.out) + ((sequence * count + t) * heads + head) * Size;
+    }
     for (int row = 0; row < Size; row += LANES) {
         const size_t offset = (head * Size + row) * Size * sizeof(float);
-        const uint8_t *source = n.state + sequence * n.state_stride + offset;
-        const float *from = reinterpret_cast<const float *>(source);
-        alignas(64) float rows[LANES * Size];
-        for (int64_t t = 0; t < tokens; t++, from = rows) {
-            Floats key[VECTORS], query[VECTORS], dots[LANES] = {};
-            UNROLLED_FOR (int i = 0; i < VECTORS; i++) {
-                key[i] = load(shared_by_heads(n.k, t) + i * LANES);
-                UNROLLED_FOR (int r = 0; r < LANES; r++)
-                    dots[r] = fma(load(from + r * Size + i * LANES), key[i], dots[r]);
-            }
-            const float decay = expf(*at<float>(n.decay, head, t, sequence));
-            const Floats wanted = load(at<float>(n.v, head, t, sequence) + row);
-            float delta[LANES];
-            store(delta, (wanted - sum_each(dots) * decay) * *at<float>(n.beta, head, t, sequence));
-
-            const int64_t age = tokens - 1 - t;
-            uint8_t *snapshot = age < n.kept ? n.snapshots + sequence * n.sequence_stride +
-                                                   age * n.snapshot_stride + offset
-                                             : nullptr;
-            const bool cold = snapshot != source && uintptr_t(snapshot) % 64 == 0;
-            UNROLLED_FOR (int i = 0; i < VECTORS; i++)
-                query[i] = load(shared_by_heads(n.q, t) + i * LANES);
-            for (int r = 0; r < LANES; r++) {
-                if (t == 0) prefetch(source + (LANES + r) * Size * sizeof(float), 4 * Size);
-                Floats dot = {};
-                UNROLLED_FOR (int i = 0; i < VECTORS; i++) {
-                    const int place = r * Size + i * LANES;
-                    const Floats next = fma(key[i], splat(delta[r]), load(from + place) * decay);
-                    store(rows + place, next);
-                    dot = fma(next, query[i], dot);
-                    if (snapshot && cold)
-                        store_past_cache(reinterpret_cast<float *>(snapshot) + place, next);
-                    else if (snapshot)
-                        store(reinterpret_cast<float *>(snapshot) + place, next);
-                }
-                dots[r] = dot;
-            }
-            store(at<float>(n.out) + ((sequence * tokens + t) * heads + head) * Size + row,
-                  sum_each(dots) * (1 / sqrtf(Size)));
+        const auto *source =
+            reinterpret_cast<const float *>(n.state + sequence * n.state_stride + offset);
+        alignas(64) float rows[FLOATS];
+        prefetch(reinterpret_cast<const uint8_t *>(source + FLOATS), sizeof rows);
+        for (int64_t t = 0; t < count; t++) {
+            update<Size>(tokens[t], row, t ? rows : source, rows);
+            const int64_t age = count - 1 - t;
+            if (age >= n.kept) continue;
+            auto *snapshot = reinterpret_cast<float *>(n.snapshots + sequence * n.sequence_stride +
+                                                       age * n.snapshot_stride + offset);
+            if (snapshot == source || uintptr_t(snapshot) % 64)
+                for (int i = 0; i < FLOATS; i += LANES) store(snapshot + i, load(rows + i));
+            else
+                for (int i = 0; i < FLOATS; i += LANES)
+                    store_past_cache(snapshot + i, load(rows + i));
         }
     }
 }
@@ -118,7 +140,7 @@ bool plan_delta_net(Plan &plan, const ggml_tensor *node) {
     plan.add([n, run = size == 64 ? run_head<64> : run_head<128>](const Worker &w) {
         const int64_t heads = n.v->ne[1];
         while (const Range mine = w.claim(heads * n.v->ne[3]))
-            for (int64_t i = mine.begin; i < mine.end; i++) run(n, i % heads, i / heads);
+            for (int64_t i = mine.begin; i < mine.end; i++) run(n, i % heads, i / heads, w);
         _mm_sfence();
     });
     return true;

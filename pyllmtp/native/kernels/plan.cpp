@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstring>
 #include <deque>
+#include <utility>
 #include <vector>
 
 namespace pyllmtp {
@@ -63,9 +64,12 @@ Range Worker::share(int64_t items) const {
 }
 
 Range Worker::claim(int64_t items) const {
-    const int64_t left = items - step.claimed.load(std::memory_order_relaxed);
+    // Half of the items are dealt out, which spares a small step most of the contended counter.
+    const int64_t dealt = items / (2 * count);
+    if (dealt && !std::exchange(started, true)) return {index * dealt, (index + 1) * dealt};
+    const int64_t left = items - dealt * count - step.claimed.load(std::memory_order_relaxed);
     const int64_t size = std::max<int64_t>(1, left / (2 * count));
-    const int64_t begin = step.claimed.fetch_add(size, std::memory_order_relaxed);
+    const int64_t begin = dealt * count + step.claimed.fetch_add(size, std::memory_order_relaxed);
     return {begin, std::min(items, begin + size)};
 }
 

@@ -22,6 +22,7 @@ struct Worker {
     Step &step;
     int index, count;
     uint8_t *shared; // scratch that lasts from one step to the next
+    mutable bool started = false;
 
     Range share(int64_t items) const; // this thread's equal part
     Range claim(int64_t items) const; // the next unclaimed items, fewer as they run out

@@ -11,6 +11,8 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
+// A longer loop body falls out of the CPU's micro-op cache, and runs at half the speed.
+#define IN_PAIRS_FOR _Pragma("GCC unroll 2") for
 #define UNROLLED_FOR _Pragma("GCC unroll 32") for
 
 namespace pyllmtp::ISA {

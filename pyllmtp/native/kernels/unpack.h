@@ -79,7 +79,7 @@ struct OffsetK : Layout<16 + 32 * QuantBits, 8, QuantBits, 0, Rule::offset> {
         const Floats step = low_halves(head[0]), drop = -low_halves(head[0] >> 16);
         const Words scales[] = {head[1], nibbles(head[3], 0) | upper_bits(head[1], 6, 2)};
         const Words minima[] = {head[2], nibbles(head[3], 1) | upper_bits(head[2], 6, 2)};
-        UNROLLED_FOR (int s = 0; s < 8; s++) {
+        IN_PAIRS_FOR (int s = 0; s < 8; s++) {
             if (s % 2 == 0) rows.read(OffsetK::bytes - 128 + 16 * s, packed);
             Slice slice{{},
                         step * to_floats(field(scales[s / 4], s % 4 * 8, 6)),
@@ -104,7 +104,7 @@ struct Q6_K : Layout<210, 8, 6, 32, Rule::two_scales> {
         const auto scale = [&](int i) INLINE_LAMBDA {
             return step * to_floats(Ints(scales[i / 4] << (24 - i % 4 * 8)) >> 24);
         };
-        UNROLLED_FOR (int s = 0; s < 8; s++) {
+        IN_PAIRS_FOR (int s = 0; s < 8; s++) {
             if (s % 4 == 0) rows.read(16 * s, low), rows.read(128 + 8 * s, high);
             Slice slice{{}, scale(2 * s), scale(2 * s + 1)};
             UNROLLED_FOR (int i = 0; i < 8; i++)
@@ -123,7 +123,7 @@ struct IQ4_XS : Layout<136, 8, 8, 128> {
         Words head[4], packed[4];
         rows.read(0, head);
         const Floats step = low_halves(head[0]);
-        UNROLLED_FOR (int s = 0; s < 8; s++) {
+        IN_PAIRS_FOR (int s = 0; s < 8; s++) {
             const Words scale = field(head[1], 4 * s, 4) | field(head[0], 16 + 2 * s, 2) << 4;
             Slice slice{{}, step * to_floats(scale - 32), {}};
             rows.read(8 + 16 * s, packed);
