@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.26)
 project(pyllmtp LANGUAGES C CXX)
 
+option(PYLLMTP_PORTABLE "Loadable back ends and every CPU variant, for a wheel to pass on" OFF)
+include(vendor/toolkits.cmake)
+
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_C_VISIBILITY_PRESET hidden)

@@ -7,6 +7,7 @@ from pyllmtp.errors import (
     InvalidOptionError,
     ModelLoadError,
     MTPUnavailableError,
+    PlacementWarning,
     PyllmtpError,
 )
 from pyllmtp.results import Chunk, Completion, Stats, TokenLogprob
@@ -20,6 +21,7 @@ __all__ = [
     "InvalidOptionError",
     "MTPUnavailableError",
     "ModelLoadError",
+    "PlacementWarning",
     "PyllmtpError",
     "Stats",
     "TokenLogprob",

@@ -2,8 +2,9 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from typing import Never, Self, Unpack
 
 import numpy as np
@@ -15,25 +16,22 @@ from pyllmtp.decode.drafter import AdaptiveDrafter
 from pyllmtp.decode.scheduler import Scheduler
 from pyllmtp.decode.sequence import Sequence
 from pyllmtp.decode.target import ModelTarget
-from pyllmtp.draft.head import Head
 from pyllmtp.errors import (
     ContextOverflowError,
     InvalidOptionError,
-    ModelLoadError,
-    MTPUnavailableError,
+    PlacementWarning,
     PyllmtpError,
 )
 from pyllmtp.llama import flush_log
-from pyllmtp.llama.context import Context
 from pyllmtp.llama.model import Model
 from pyllmtp.llama.sampler import Sampler
-from pyllmtp.models.file import ModelFile
-from pyllmtp.models.locate import locate
+from pyllmtp.load.parts import Parts
+from pyllmtp.load.plan import check_fit, make_plan
+from pyllmtp.load.sources import Sources
 from pyllmtp.options import EngineOptions, RequestOptions, resolve
 from pyllmtp.results import Chunk, Completion
 
 Prompt = str | Iterable[int]
-_DEFAULT_CONTEXT = 32_768
 
 
 class Engine:
@@ -42,30 +40,30 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineOptions]) -> None:
         """`model` is the path of a GGUF file, or `owner/repo[:quant]` on Hugging Face."""
         self._options = options = resolve(EngineOptions, options)
-        self._file = file = ModelFile.read(locate(model))
-        self.has_head = _wants_head(file, options)
+        sources = Sources.find(model, options)
+        plan = make_plan(sources, options)
+        check_fit(plan, options)
+        for warning in plan.warnings:
+            warnings.warn(warning, PlacementWarning, stacklevel=2)
+        with self._bar("Loading", 100, bar_format="{l_bar}{bar}| {elapsed}") as bar:
+            self._parts = parts = Parts(
+                sources,
+                options,
+                plan.placement,
+                plan.n_ctx,
+                on_progress=lambda share: bar.update(100 * share - bar.n),
+            )
+        self._file, self._model = sources.model, parts.model
         self._lifetime = threading.RLock()
         self._closed = False
+        self.n_ctx: int = plan.n_ctx
+        self.has_head: bool = parts.head is not None
 
-        with ExitStack() as owner:
-            with self._bar("Loading", 100, bar_format="{l_bar}{bar}| {elapsed}") as bar:
-                layers = file.head_layers if self.has_head else ()
-                self._model = Model(
-                    file.path, options, layers, lambda p: bar.update(100 * p - bar.n)
-                )
-            owner.callback(self._model.close)
-            self.n_ctx = options["n_ctx"] or min(self._model.n_ctx_train, _DEFAULT_CONTEXT)
-            snapshots = options["n_max"] if options["spec_type"] != "none" else 0
-            context = Context.for_model(self._model, options, self.n_ctx, snapshots)
-            owner.callback(context.close)
-
-            head = Head(file, context, options, self.n_ctx, owner) if self.has_head else None
-            target = ModelTarget(context, exports_rows=self.has_head)
-            lookup = options["spec_type"] in ("auto", "ngram")
-            policy = DepthPolicy(target.free_rollback)
-            drafter = AdaptiveDrafter(head, lookup, policy, options["p_min"])
-            self._scheduler = Scheduler(target, drafter)
-            self._resources = owner.pop_all()
+        target = ModelTarget(parts.context, parts.head.fetch_rows if parts.head else lambda: None)
+        lookup = options["spec_type"] in ("auto", "ngram")
+        policy = DepthPolicy(target.free_rollback)
+        drafter = AdaptiveDrafter(parts.head, lookup, policy, options["p_min"], target.most_drafts)
+        self._scheduler = Scheduler(target, drafter)
 
     def generate(self, prompt: Prompt, **request: Unpack[RequestOptions]) -> Completion:
         """Continue a string or a list of token ids."""
@@ -100,12 +98,17 @@ class Engine:
         with self._open() as model:
             return model.detokenize(self._token_ids(tokens), special)
 
+    def tensor_devices(self) -> dict[str, str]:
+        """The device that each of the model's tensors landed on."""
+        with self._open() as model:
+            return model.tensor_devices()
+
     def close(self) -> None:
         """Free the model. A request that another thread is running ends with an error."""
         with self._lifetime:
             self._closed = True
             self._scheduler.close()
-            self._resources.close()
+            self._parts.close()
             flush_log()
 
     def __enter__(self) -> Self:
@@ -203,14 +206,3 @@ class Engine:
             delay=0.5,
             leave=False,
         )
-
-
-def _wants_head(file: ModelFile, options: EngineOptions) -> bool:
-    if not file.has_trunk:
-        raise ModelLoadError(f"{file.path} holds only an MTP head. Give the full model's file.")
-    if options["spec_type"] == "draft-mtp" and file.why_no_head:
-        raise MTPUnavailableError(
-            f"{file.path} cannot draft with MTP: {file.why_no_head}. "
-            "Use a GGUF that keeps its MTP layer, or spec_type='auto'."
-        )
-    return options["spec_type"] in ("auto", "draft-mtp") and not file.why_no_head

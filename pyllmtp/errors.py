@@ -21,5 +21,9 @@ class DecodeError(PyllmtpError):
     """llama.cpp failed while it ran a request."""
 
 
+class PlacementWarning(UserWarning):
+    """Work that was meant for a GPU runs elsewhere, or by a slow path."""
+
+
 class InvalidOptionError(PyllmtpError, ValueError):
     """An option or a prompt is not valid."""

@@ -5,9 +5,18 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, cast, get_type_hints
 
-from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    with_config,
+)
 from typing_extensions import TypedDict
 
 from pyllmtp.errors import InvalidOptionError
@@ -38,6 +47,12 @@ def _usable_bias(bias: float) -> float:
     return bias
 
 
+def _listed(value: object) -> object:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+# After `resolve` these are always lists; callers may also give one string with commas.
+_Names = Annotated[Sequence[str], BeforeValidator(_listed)]
 _Size = Literal["auto"] | Annotated[int, _within(16)] | None
 _Threads = Annotated[int, _within(1, 512)] | None
 _Depth = Annotated[int, _within(0, MOST_DRAFTS)]
@@ -50,9 +65,13 @@ _Stop = Annotated[str, Field(min_length=1)]
 class EngineOptions(TypedDict, total=False):
     """Keywords of `Engine`."""
 
+    draft_model: Annotated[
+        str | Path | None,
+        Option(None, "A head in its own file: a path, or owner/repo[:quant].", "-md --model-draft"),
+    ]
     n_ctx: Annotated[
         Annotated[int, _within(2, 2**24)] | None,
-        Option(None, "Tokens of context. Default: the model's own, up to 32768.", "-c --ctx-size"),
+        Option(None, "Tokens of context. Default: the most that fits.", "-c --ctx-size"),
     ]
     n_batch: Annotated[
         Annotated[int, _within(32, 65536)] | None,
@@ -85,7 +104,7 @@ class EngineOptions(TypedDict, total=False):
     ]
     n_gpu_layers: Annotated[
         Annotated[int, _within(-1)] | None,
-        Option(None, "Layers on the GPU; -1 is all. Default: all.", "-ngl --n-gpu-layers"),
+        Option(None, "Layers on the GPU; -1 is all. Default: all that fit.", "-ngl --n-gpu-layers"),
     ]
     cpu_moe: Annotated[bool, Option(False, "Keep all experts in host memory.", "-cmoe --cpu-moe")]
     n_cpu_moe: Annotated[
@@ -94,6 +113,34 @@ class EngineOptions(TypedDict, total=False):
         Option(0, "Keep the experts of this many layers in host memory.", "-ncmoe --n-cpu-moe"),
     ]
     cpu_moe_draft: Annotated[bool, Option(False, "Keep the head's experts in host memory.")]
+    override_tensor: Annotated[
+        _Names | None,
+        Option(
+            None, "Rules `PATTERN=DEVICE` that place tensors by name. The first match wins.", "-ot"
+        ),
+    ]
+    moe_cache_mib: Annotated[
+        int, _within(0), Option(0, "GPU memory that caches experts kept in host memory.")
+    ]
+    devices: Annotated[
+        _Names | None,
+        Option(
+            None,
+            "GPUs by the names that `pyllmtp doctor` shows, or `none`. Default: all.",
+            "-dev --device",
+        ),
+    ]
+    split_mode: Annotated[
+        Literal["none", "layer", "row", "tensor"],
+        Option("layer", "How several devices share the model; `none` uses the first.", "-sm"),
+    ]
+    tensor_split: Annotated[
+        Annotated[Sequence[Annotated[float, _within(0)]], BeforeValidator(_listed)] | None,
+        Option(None, "Each device's share. Default: by free memory.", "-ts"),
+    ]
+    rpc: Annotated[
+        _Names | None, Option(None, "`HOST:PORT` of each `pyllmtp worker` to use as a device.")
+    ]
     spec_type: Annotated[
         Literal["auto", "draft-mtp", "ngram", "none"],
         Option("auto", "Where drafts come from: the head and lookup, one of them, or nowhere."),

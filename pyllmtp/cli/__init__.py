@@ -4,12 +4,13 @@ import argparse
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
-from pyllmtp.cli import demo, run
+from pyllmtp.cli import demo, doctor, inspect, run, worker
 from pyllmtp.errors import PyllmtpError
 
-_COMMANDS = {"demo": demo, "run": run}
+_COMMANDS = {"demo": demo, "run": run, "inspect": inspect, "doctor": doctor, "worker": worker}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("pyllmtp").setLevel(logging.INFO if args.verbose else logging.WARNING)
     logging.getLogger("pyllmtp.llama").setLevel(logging.INFO if args.verbose else logging.CRITICAL)
+    warnings.formatwarning = lambda message, *_, **__: f"pyllmtp: warning: {message}\n"
     try:
         _COMMANDS[name].main(args)
     except PyllmtpError as error:

@@ -14,7 +14,8 @@ from pyllmtp.options import MOST_DRAFTS
 
 _LENGTHS = MOST_DRAFTS + 1
 _SPEED, _CHANGED, _SETTLING = range(_LENGTHS, _LENGTHS + 3)
-_NOISE = 0.05**2
+_NOISE, _SPEED_DRIFT = 0.05**2, 0.02**2
+_SAVED_UP = 8  # rounds
 _FORGET = 1 / 3000  # a round, toward the prior
 _PLAIN_EVERY = 400  # rounds
 
@@ -24,8 +25,6 @@ _logs = np.log1p(np.arange(_LENGTHS))
 _SPREAD[:_LENGTHS, :_LENGTHS] = 0.15**2 * (np.minimum.outer(_logs, _logs) + np.outer(_logs, _logs))
 _SPREAD[1:_LENGTHS, 1:_LENGTHS] += 0.3**2  # any draft at all may take a slower path
 _SPREAD[_CHANGED, _CHANGED] = _SPREAD[_SETTLING, _SETTLING] = 0.1**2
-_DRIFT = 2 * _FORGET * _SPREAD
-_DRIFT[_SPEED, _SPEED] = 0.02**2
 
 
 class VerifyCosts:
@@ -34,41 +33,51 @@ class VerifyCosts:
         self._spread: np.ndarray = _SPREAD.copy()
         self._spread[_SPEED, _SPEED] = 100.0
         self._recent = (0, 0)
-        self.measured = False
         self._since_plain = _PLAIN_EVERY - 4
-
-    @property
-    def change(self) -> float:
-        """The price of a change of length, as a share of a round."""
-        return max(0, math.expm1(self._mean[_CHANGED]) + math.expm1(self._mean[_SETTLING]))
+        self._rounds: list[tuple[int, float]] = []
+        self._familiar: set[int] = set()
+        # By draft length; hopeful where it is unsure, which is what makes a length get tried.
+        self.seconds: list[float] = []
+        self.change = 0.0  # the price of a change of length, as a share of a round
 
     @property
     def plain_is_due(self) -> bool:
         """Only a plain round can show that drafting loses, however good the drafts look."""
         return self._since_plain >= _PLAIN_EVERY
 
-    def seconds(self) -> list[float]:
-        """By draft length; hopeful where it is unsure, which is what makes a length get tried."""
-        last, spread = self._recent[0], self._spread[:_LENGTHS, :_LENGTHS]
-        doubt = np.sqrt(np.abs(spread.diagonal() - 2 * spread[last] + spread[last, last]))
-        hopeful = self._mean[:_LENGTHS] + self._mean[_SPEED] - 0.5 * doubt
-        return list(np.exp(hopeful).tolist())
-
     def record(self, length: int, seconds: float) -> None:
+        self._since_plain = self._since_plain + 1 if length else 0
+        self._rounds.append((length, seconds))
+        # Each pass of the model evicts numpy from the CPU's caches, so routine news is saved up.
+        if length not in self._familiar or len(self._rounds) == _SAVED_UP:
+            for saved in self._rounds:
+                self._update(*saved)
+            forget = _FORGET * len(self._rounds)
+            self._spread += 2 * forget * (_SPREAD - self._spread)
+            self._mean[:_LENGTHS] += forget * (_PRIOR - self._mean)[:_LENGTHS]
+            self._rounds.clear()
+            self._publish()
+
+    def _update(self, length: int, seconds: float) -> None:
+        link = self._spread[length] + self._spread[_SPEED]
         parts = [length, _SPEED]
         if self._recent != (length, length):
             parts.append(_SETTLING if self._recent[0] == length else _CHANGED)
-        self._recent, self.measured = (length, self._recent[0]), True
-        self._since_plain = self._since_plain + 1 if length else 0
-        seen = np.zeros(len(_PRIOR))
-        seen[parts] = 1
+            link += self._spread[parts[-1]]
+        self._recent = length, self._recent[0]
 
-        link = self._spread @ seen
-        variance = float(link @ seen) + _NOISE
-        surprise = math.log(max(seconds, 1e-9)) - float(self._mean @ seen)
+        variance = sum(map(link.item, parts)) + _NOISE
+        surprise = math.log(max(seconds, 1e-9)) - sum(map(self._mean.item, parts))
         # Other programs only ever make a round slower, so a slow outlier counts for less.
         surprise = min(surprise, 3 * math.sqrt(variance))
-        self._mean += link * (surprise / variance)
-        learnt = self._spread - link[:, None] * (link / variance)
-        self._spread = (1 - 2 * _FORGET) * learnt + _DRIFT
-        self._mean[:_LENGTHS] += _FORGET * (_PRIOR - self._mean)[:_LENGTHS]
+        gain = link / variance
+        self._mean += gain * surprise
+        self._spread -= link[:, None] * gain
+        self._spread[_SPEED, _SPEED] += _SPEED_DRIFT
+
+    def _publish(self) -> None:
+        last, spread = self._recent[0], self._spread[:_LENGTHS, :_LENGTHS]
+        doubt = np.sqrt(np.abs(spread.diagonal() - 2 * spread[last] + spread[last, last]))
+        self.seconds = np.exp(self._mean[:_LENGTHS] + self._mean[_SPEED] - 0.5 * doubt).tolist()
+        self.change = max(0, math.expm1(self._mean[_CHANGED]) + math.expm1(self._mean[_SETTLING]))
+        self._familiar = {length for length, d in enumerate(doubt.tolist()) if d < 0.06}

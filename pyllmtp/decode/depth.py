@@ -23,8 +23,9 @@ class Odds:
         self._bias, self._slope, self._later = bias, slope, 0.0
 
     def chance(self, evidence: float, step: int) -> float:
-        score = self._bias + self._slope * evidence + self._later * min(step, 3)
-        return 1 / (1 + math.exp(-max(-8, min(8, score))))
+        return 0.5 + 0.5 * math.tanh(
+            (self._bias + self._slope * evidence + self._later * min(step, 3)) / 2
+        )
 
     def learn(self, evidence: list[float], hits: list[bool]) -> None:
         for step, (seen, hit) in enumerate(zip(evidence, hits, strict=False)):
@@ -72,11 +73,11 @@ class DepthPolicy:
 
         Each item taken from `head` costs a step, and is the confidence of one more guess.
         """
-        if not self._costs.measured:
+        seconds = self._costs.seconds
+        if not seconds:
             return Choice("head", len(list(zip(range(min(limit, 2)), head, strict=False))))
         if self._costs.plain_is_due:
             return Choice("head", 0)
-        seconds = self._costs.seconds()
         change = self._costs.change * seconds[self._last_length]
 
         usual = [self._head.chance(self._usual_sureness, step) for step in range(limit)]

@@ -1,7 +1,7 @@
 """The drafter's side of a round: the head and lookup, under one depth policy."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from time import perf_counter
@@ -9,10 +9,9 @@ from time import perf_counter
 from pyllmtp.decode.depth import Choice, DepthPolicy
 from pyllmtp.decode.sequence import Sequence
 from pyllmtp.draft.head import Head
-from pyllmtp.draft.lookup import NO_MATCH, Lookup, Match
-from pyllmtp.llama import Floats
+from pyllmtp.llama.context import HiddenRows
+from pyllmtp.llama.lookup import NO_MATCH, Lookup, Match
 from pyllmtp.llama.sampler import Guess
-from pyllmtp.options import MOST_DRAFTS
 
 
 @dataclass
@@ -31,8 +30,16 @@ class _Offer:
 
 
 class AdaptiveDrafter:
-    def __init__(self, head: Head | None, lookup: bool, policy: DepthPolicy, p_min: float) -> None:
+    def __init__(
+        self,
+        head: Head | None,
+        lookup: bool,
+        policy: DepthPolicy,
+        p_min: float,
+        most_drafts: Callable[[Sequence], int],
+    ) -> None:
         self._head, self._policy, self._p_min = head, policy, p_min
+        self._most_drafts = most_drafts
         self._lookups: dict[int, Lookup] | None = defaultdict(Lookup) if lookup else None
         self._offers: dict[int, _Offer] = {}
         self._length = 0
@@ -45,7 +52,7 @@ class AdaptiveDrafter:
                 self._lookups.pop(sequence.slot, None)
             self._lookups[sequence.slot].extend(sequence.tokens)
 
-    def read(self, sequence: Sequence, hidden: Floats) -> None:
+    def read(self, sequence: Sequence, hidden: HiddenRows) -> None:
         if self._head:
             self._head.absorb(sequence, hidden, [])
             if sequence.n_max and not sequence.unread:
@@ -72,7 +79,7 @@ class AdaptiveDrafter:
     def charge(self, seconds: float) -> None:
         self._policy.record_verify(self._length, seconds)
 
-    def observe(self, sequence: Sequence, written: list[int], hidden: Floats) -> None:
+    def observe(self, sequence: Sequence, written: list[int], hidden: HiddenRows) -> None:
         offer = self._offers.pop(sequence.slot)
         if self._head:
             self._head.absorb(sequence, hidden, written)
@@ -84,11 +91,13 @@ class AdaptiveDrafter:
             self._policy.record_lookup(offer.match.length, hits)
 
     def _offer(self, sequence: Sequence) -> _Offer:
-        room = min(MOST_DRAFTS, sequence.room - 1) if sequence.n_max else 0
+        room = self._most_drafts(sequence) if sequence.n_max else 0
         match = NO_MATCH
         if room and self._lookups is not None:
             match = self._lookups[sequence.slot].find(room)
-        return _Offer(sequence, min(room, sequence.n_max) if self._head else 0, match)
+        return _Offer(
+            sequence, min(room, sequence.n_max, self._head.most_steps) if self._head else 0, match
+        )
 
     def _head_steps(self, offers: list[_Offer]) -> Iterator[float]:
         """Run the head one step for each item taken, and yield its mean confidence."""

@@ -5,20 +5,21 @@ from typing import NamedTuple, Protocol
 
 from pyllmtp.decode.sequence import Sequence
 from pyllmtp.llama import Floats
+from pyllmtp.llama.context import HiddenRows
 
 
 class Rows(NamedTuple):
     """The model's output for a sequence's newest token and for each of its drafts."""
 
     logits: Floats
-    hidden: Floats
+    hidden: HiddenRows
 
 
 class Target(Protocol):
     def begin(self, sequence: Sequence) -> None:
         """Make the sequence's slot ready for it."""
 
-    def prefill(self, sequence: Sequence) -> Floats:
+    def prefill(self, sequence: Sequence) -> HiddenRows:
         """Cache one batch of the unread tokens, and return their hidden rows."""
 
     def verify(self, sequences: list[Sequence], drafts: list[list[int]]) -> list[Rows]: ...
@@ -30,13 +31,13 @@ class Target(Protocol):
 class Drafter(Protocol):
     def begin(self, sequence: Sequence) -> None: ...
 
-    def read(self, sequence: Sequence, hidden: Floats) -> None:
+    def read(self, sequence: Sequence, hidden: HiddenRows) -> None:
         """Take the hidden rows of prefilled tokens."""
 
     def propose(self, sequences: list[Sequence]) -> list[list[int]]:
         """A draft for each sequence, shorter than its room."""
 
-    def observe(self, sequence: Sequence, written: list[int], hidden: Floats) -> None:
+    def observe(self, sequence: Sequence, written: list[int], hidden: HiddenRows) -> None:
         """Take the tokens of a round, and the hidden rows that they were drawn from."""
 
     def charge(self, seconds: float) -> None:

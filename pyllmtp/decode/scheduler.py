@@ -25,21 +25,23 @@ class Scheduler:
 
     def advance(self, sequence: Sequence) -> None:
         """Take one step for everyone, or wait for another thread's, unless there is news."""
-        with self._turn:
-            if sequence.chunks or sequence.error:
-                return
-            if self._closed:
-                raise PyllmtpError("The engine was closed during this request.")
-            if self._stepping:
-                self._turn.wait()
-                return
-            self._stepping = True
+        mine = False
         try:
+            with self._turn:
+                if sequence.chunks or sequence.error:
+                    return
+                if self._closed:
+                    raise PyllmtpError("The engine was closed during this request.")
+                if self._stepping:
+                    self._turn.wait()
+                    return
+                self._stepping = mine = True
             self._step()
         finally:
-            with self._turn:
-                self._stepping = False
-                self._turn.notify_all()
+            if mine:
+                with self._turn:
+                    self._stepping = False
+                    self._turn.notify_all()
 
     def close(self) -> None:
         """Returns once no thread is inside a step, and none will enter one."""

@@ -1,1 +1,1 @@
-"""Where drafts come from: the model's MTP head, and lookup in earlier text."""
+"""Drafts from the model's MTP head."""

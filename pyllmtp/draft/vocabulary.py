@@ -1,9 +1,8 @@
 """Which tokens the head scores. The output matrix is most of a step, and a text uses few rows."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Protocol
-
-import numpy as np
 
 COMMON = 32_768  # tokenizers number their tokens roughly by frequency
 CAPACITY = 8192
@@ -21,34 +20,28 @@ class Rows(Protocol):
 class DraftVocabulary:
     """The common tokens and those of the text. It gives way to the whole head while that pays."""
 
-    def __init__(self, rows: Rows, n_vocab: int, tolerance: float) -> None:
+    def __init__(self, rows: Rows, tolerance: float) -> None:
         """`tolerance` is the share of missed tokens that costs as much as the whole matrix."""
-        self._rows = rows
-        self._tolerance = tolerance
-        self._n_vocab = n_vocab
+        self._rows, self._tolerance = rows, tolerance
         self.forget()
 
     def forget(self) -> None:
         self._rows.clear()
-        self._held = np.arange(self._n_vocab) < self._rows.common
-        self._by_place = np.full(self._rows.capacity, -1)
-        self._next_place = 0
+        self._places: OrderedDict[int, int] = OrderedDict()  # by token, oldest first
         self._missed = 0.0
         self.too_narrow = False
 
+    def holds(self, token: int) -> bool:
+        return token < self._rows.common or token in self._places
+
     def learn(self, tokens: Sequence[int]) -> int:
         """Take in `tokens`, in place of the oldest if need be. Returns how many were new."""
-        ids = np.array(tokens, np.intp)
-        new = ids[~self._held[ids]]
-        if not len(new):
-            return 0
-        new = np.array(list(dict.fromkeys(new[::-1].tolist()))[: self._rows.capacity])[::-1]
-        places = (self._next_place + np.arange(len(new))) % self._rows.capacity
-        self._rows.put(places.tolist(), new.tolist())
-        replaced = self._by_place[places]
-        self._held[replaced[replaced >= 0]] = False
-        self._held[new], self._by_place[places] = True, new
-        self._next_place += len(new)
+        capacity, places = self._rows.capacity, self._places
+        new = [token for token in dict.fromkeys(tokens) if not self.holds(token)][-capacity:]
+        for token in new:
+            places[token] = len(places) if len(places) < capacity else places.popitem(last=False)[1]
+        if new:
+            self._rows.put([places[token] for token in new], new)
         return len(new)
 
     def follow(self, written: Sequence[int]) -> None:

@@ -1,15 +1,30 @@
 """A context: the caches of some sequences, and the passes that extend them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyllmtp.errors import DecodeError, ModelLoadError
+from pyllmtp.llama.cores import usable_cores
 from pyllmtp.llama.model import Model
-from pyllmtp.llama.native import Floats, Resource, check, ffi, flush_log, lib, text_of, view
+from pyllmtp.llama.native import (
+    Floats,
+    Resource,
+    check,
+    failure,
+    ffi,
+    flush_log,
+    lib,
+    report,
+    text_of,
+    view,
+)
 from pyllmtp.options import MOST_DRAFTS, EngineOptions
+
+# A matrix of values, or the indices of rows that are still on the model's device.
+HiddenRows = NDArray[Any]
 
 _TYPES = {text_of(lib.ggml_type_name(i)): i for i in range(lib.GGML_TYPE_COUNT)}
 _FLASH_ATTN = {
@@ -32,55 +47,106 @@ class Span(NamedTuple):
     outputs: int
 
 
+class Memory(NamedTuple):
+    device: str
+    weights: int
+    cache: int
+    compute: int
+
+
+class Operation(NamedTuple):
+    kind: str  # ggml's name for it, or the type of a matmul's weights
+    weights: str
+    meant_for: str
+    runs_on: str
+
+
 class Context(Resource):
     def __init__(self, model: Model, params: Any, *needs: object) -> None:
         handle = lib.mtp_context_new(model.handle, params)
         check(handle, ModelLoadError, "Could not create the context", _REMEDY)
         super().__init__(handle, lib.mtp_context_free, model, *needs)
-        flush_log()
+        flush_log(quietly=model.dry)
         self.model = model
         self.n_batch: int = params.n_batch
         self.llama = lib.mtp_context_llama(handle)
         self.snapshots: int = lib.llama_n_rs_seq(self.llama)
+        self.exports: Literal["nothing", "outputs", "all"] = "nothing"
+        self.rows_on_device = False
         self._memory = lib.llama_get_memory(self.llama)
         self._outputs = 0
 
     @classmethod
-    def for_model(cls, model: Model, options: EngineOptions, n_ctx: int, snapshots: int) -> Self:
-        params = _params(model, options, n_ctx, options["cache_type_k"], options["cache_type_v"])
-        params.n_rs_seq = snapshots
-        params.n_outputs_max = params.n_outputs_max_per_seq = MOST_DRAFTS + 1
-        return cls(model, params)
-
-    @classmethod
     def for_head(cls, model: Model, options: EngineOptions, n_ctx: int, target: "Context") -> Self:
         types = options["cache_type_k_draft"], options["cache_type_v_draft"]
-        params = _params(model, options, n_ctx, *types)
+        params = _params(options, n_ctx, *types)
         params.ctx_type = lib.LLAMA_CONTEXT_TYPE_MTP
         params.ctx_other = target.llama
         params.n_outputs_max = params.n_outputs_max_per_seq = 1
         return cls(model, params, target)
 
-    def export_hidden_rows(self, outputs_only: bool) -> None:
-        lib.llama_set_embeddings_nextn(self.llama, True, outputs_only)
+    def export_hidden_rows(self, which: Literal["outputs", "all"]) -> None:
+        lib.llama_set_embeddings_nextn(self.llama, True, which == "outputs")
+        self.exports = which
 
-    def decode(self, spans: Sequence[Span], hidden: Floats | None = None) -> None:
+    def lend_rows_to(self, reader: "Context") -> None:
+        """Let a head read this context's rows where they are, if they are on a GPU."""
+        if self.model.placement.devices:
+            self.rows_on_device = lib.mtp_keep_rows_on_device(self.handle, reader.handle)
+
+    def select_head(self, index: int) -> None:
+        lib.llama_set_nextn_layer_offset(self.llama, index)
+
+    def decode(self, spans: Sequence[Span], hidden: HiddenRows | None = None) -> None:
         """Run one batch. A head takes a hidden row with each token."""
-        layout = [(s.slot, s.start, len(s.tokens), s.outputs) for s in spans]
-        tokens = [token for span in spans for token in span.tokens]
-        rows = ffi.NULL if hidden is None else ffi.from_buffer("float[]", hidden)
-        done = lib.mtp_decode(self.handle, layout, len(layout), tokens, rows)
-        check(done, DecodeError, "llama.cpp could not decode")
-        self._outputs = sum(span.outputs for span in spans)
-
-    def logits(self) -> Floats:
-        return view(lib.llama_get_logits(self.llama), self._outputs, self.model.n_vocab)
-
-    def hidden_rows(self, count: int) -> Floats:
-        return view(lib.llama_get_embeddings_nextn(self.llama), count, self.model.width)
+        tokens: list[int] = []
+        layout, self._outputs = [], 0
+        for slot, start, some, outputs in spans:
+            layout.append((slot, start, len(some), outputs))
+            tokens.extend(some)
+            self._outputs += outputs
+        values = indices = ffi.NULL
+        if hidden is not None and hidden.ndim == 1:
+            indices = hidden.tolist()
+        elif hidden is not None:
+            values = ffi.from_buffer("float[]", hidden)
+        if not lib.mtp_decode(self.handle, layout, len(layout), tokens, values, indices):
+            self.wait()  # a lost worker is the better explanation
+            raise failure(DecodeError, "llama.cpp could not decode")
 
     def wait(self) -> None:
         lib.llama_synchronize(self.llama)
+        self.model.placement.check_workers()
+
+    def logits(self) -> Floats:
+        logits = lib.llama_get_logits(self.llama)
+        self.model.placement.check_workers()
+        return view(logits, self._outputs, self.model.n_vocab)
+
+    def hidden_rows(self, tokens: int) -> HiddenRows:
+        """The exported rows of the last batch, which had this many tokens."""
+        count = {"nothing": 0, "outputs": self._outputs, "all": tokens}[self.exports]
+        if self.rows_on_device or not count:
+            return np.arange(count)
+        return view(lib.llama_get_embeddings_nextn(self.llama), count, self.model.width)
+
+    def fetch(self, rows: HiddenRows) -> Floats:
+        """Rows as values in host memory. Indices must ascend."""
+        if rows.ndim == 2:
+            return rows
+        first = int(rows[0])
+        block = np.empty((rows[-1] + 1 - first, self.model.width), np.float32)
+        into = ffi.from_buffer("float[]", block)
+        done = lib.llama_get_embeddings_nextn_rows(self.llama, first, len(block), into)
+        check(done, DecodeError, "Could not read hidden rows from the device")
+        return np.take(block, rows - first, axis=0)
+
+    def memory(self) -> list[Memory]:
+        lines = report(lib.mtp_report_memory(self.handle))
+        return [Memory(device, *map(int, sizes)) for device, *sizes in lines]
+
+    def operations(self) -> list[Operation]:
+        return [Operation(*line) for line in report(lib.mtp_report_operations(self.handle))]
 
     def use_threads(self, count: int) -> None:
         lib.llama_set_n_threads(self.llama, self.model.threads, count)
@@ -105,12 +171,20 @@ class Context(Resource):
         check(size, DecodeError, "Could not restore the recurrent state")
 
 
-def _params(model: Model, options: EngineOptions, n_ctx: int, type_k: str, type_v: str) -> Any:
+def model_context_params(options: EngineOptions, n_ctx: int) -> Any:
+    params = _params(options, n_ctx, options["cache_type_k"], options["cache_type_v"])
+    params.n_rs_seq = options["n_max"] if options["spec_type"] != "none" else 0
+    params.n_outputs_max = params.n_outputs_max_per_seq = MOST_DRAFTS + 1
+    params.moe_cache_size = options["moe_cache_mib"] << 20
+    return params
+
+
+def _params(options: EngineOptions, n_ctx: int, type_k: str, type_v: str) -> Any:
     params = lib.llama_context_default_params()
     params.n_ctx = -(-n_ctx // 256) * 256
     params.n_batch = min(options["n_batch"] or options["n_ubatch"], params.n_ctx)
     params.n_ubatch = min(options["n_ubatch"], params.n_batch)
-    params.n_threads = params.n_threads_batch = model.threads
+    params.n_threads = params.n_threads_batch = options["n_threads"] or usable_cores()
     params.flash_attn_type = _FLASH_ATTN[options["flash_attn"]]
     params.type_k, params.type_v = _TYPES[type_k], _TYPES[type_v]
     params.swa_full = False

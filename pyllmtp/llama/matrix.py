@@ -1,29 +1,20 @@
 """Part of a head's output matrix, on the device that holds the whole."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from pyllmtp.errors import DecodeError, MTPUnavailableError
-from pyllmtp.llama.model import Model
+from pyllmtp.llama.context import Context
 from pyllmtp.llama.native import Floats, Resource, check, failure, ffi, lib
-
-_CANDIDATES = 64
+from pyllmtp.llama.sampler import Guess, Sampler
 
 
 class TrimmedMatrix(Resource):
     """The rows of the first `common` tokens, and `capacity` places for those of others."""
 
-    def __init__(self, model: Model, common: int, capacity: int) -> None:
-        handle = lib.mtp_matrix_new(model.handle, common, capacity)
+    def __init__(self, head: Context, common: int, capacity: int) -> None:
+        handle = lib.mtp_matrix_new(head.handle, common, capacity)
+        head.rows_on_device = lib.mtp_rows_on_device(head.handle)
         check(handle, MTPUnavailableError, "The head's vocabulary cannot be trimmed")
-        super().__init__(handle, lib.mtp_matrix_free, model)
+        super().__init__(handle, lib.mtp_matrix_free, head)
         self.common, self.capacity = common, capacity
-        self._tokens = np.empty(_CANDIDATES, np.int32)
-        self._logits = np.empty(_CANDIDATES, np.float32)
-        self._out = (
-            ffi.from_buffer("int32_t[]", self._tokens),
-            ffi.from_buffer("float[]", self._logits),
-        )
 
     def put(self, places: list[int], tokens: list[int]) -> None:
         done = lib.mtp_matrix_put(self.handle, places, tokens, len(tokens))
@@ -32,10 +23,10 @@ class TrimmedMatrix(Resource):
     def clear(self) -> None:
         lib.mtp_matrix_clear(self.handle)
 
-    def best(self, hidden: Floats) -> tuple[Floats, NDArray[np.int32]]:
-        """The highest logits for a hidden row, and their tokens."""
-        row = ffi.from_buffer("float[]", hidden)
-        count = lib.mtp_matrix_best(self.handle, row, *self._out, _CANDIDATES)
-        if count < 0:
+    def guess(self, index: int, sampler: Sampler, position: int, row: Floats) -> Guess:
+        """`Sampler.guess` for a row of the head's last batch, which is copied to `row`."""
+        into = ffi.from_buffer("float[]", row)
+        guess: Guess = lib.mtp_matrix_guess(self.handle, index, sampler.handle, position, into)
+        if guess.token < 0:
             raise failure(DecodeError, "Could not score a draft")
-        return self._logits[:count], self._tokens[:count]
+        return guess

@@ -1,16 +1,15 @@
 """A model's weights and its tokenizer."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from pyllmtp.errors import InvalidOptionError, ModelLoadError
 from pyllmtp.llama.cores import usable_cores
-from pyllmtp.llama.native import Resource, check, ffi, flush_log, kernel_sets, lib
+from pyllmtp.llama.native import Resource, check, ffi, flush_log, kernel_sets, lib, report
+from pyllmtp.llama.placement import Placement
 from pyllmtp.options import EngineOptions
-
-_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 
 
 class Model(Resource):
@@ -18,45 +17,49 @@ class Model(Resource):
         self,
         path: Path,
         options: EngineOptions,
-        head_layers: Sequence[int] = (),
+        placement: Placement,
+        *,
+        with_head: bool = False,
+        dry: bool = False,
+        beside: "Model | None" = None,
         on_progress: Callable[[float], object] = lambda share: None,
     ) -> None:
-        self.kernels = _choose_kernels(options["kernels"])
+        """A `dry` model allocates nothing, and serves to measure a plan."""
+        self.placement, self.dry = placement, dry
+        self.kernels = choose_kernels(options["kernels"])
         self.threads = options["n_threads"] or usable_cores()
         self.prompt_threads = options["n_threads_batch"] or self.threads
 
         progress = _Progress(on_progress)
-        patterns = [ffi.new("char[]", p.encode()) for p in _host_patterns(options, head_layers)]
-        overrides = ffi.new(
-            "struct llama_model_tensor_buft_override[]",
-            [*((pattern, lib.mtp_cpu_buffer_type()) for pattern in patterns), (ffi.NULL, ffi.NULL)],
+        params, arrays = placement.params(with_head)
+        params.no_alloc = dry
+        params.load_mode = lib.llama_load_mode_from_str(
+            b"none" if dry else options["load_mode"].encode()
         )
-        params = lib.llama_model_default_params()
-        params.tensor_buft_overrides = overrides
-        params.load_mtp = bool(head_layers)
-        params.load_mode = lib.llama_load_mode_from_str(options["load_mode"].encode())
         params.progress_callback = lib.report_load_progress
         params.progress_callback_user_data = progress.handle
-        if options["n_gpu_layers"] is not None:
-            params.n_gpu_layers = options["n_gpu_layers"]
 
-        most_threads = max(self.threads, self.prompt_threads)
-        handle = lib.mtp_model_load(os.fsencode(path), params, self.kernels.encode(), most_threads)
+        threads = 1 if dry else max(self.threads, self.prompt_threads)
+        pool = beside.handle if beside else ffi.NULL
+        handle = lib.mtp_model_load(os.fsencode(path), params, self.kernels.encode(), threads, pool)
         if progress.interruption:
             lib.mtp_model_free(handle)
             raise progress.interruption
         check(handle, ModelLoadError, f"Could not load {path}")
-        super().__init__(handle, lib.mtp_model_free, overrides, patterns)
-        flush_log()
+        super().__init__(handle, lib.mtp_model_free, arrays)
+        flush_log(quietly=dry)
 
         llama = lib.mtp_model_llama(handle)
         self._vocab = lib.llama_model_get_vocab(llama)
         self.n_vocab: int = lib.llama_vocab_n_tokens(self._vocab)
         self.width: int = lib.llama_model_n_embd_out(llama)
-        self.n_ctx_train: int = lib.llama_model_n_ctx_train(llama)
+        self.sliding_window: int = lib.llama_model_n_swa(llama)
         self.recurrent: bool = lib.llama_model_is_recurrent(llama) or lib.llama_model_is_hybrid(
             llama
         )
+
+    def tensor_devices(self) -> dict[str, str]:
+        return {line[0]: line[1] for line in report(lib.mtp_report_tensors(self.handle))}
 
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         return self._tokens(lib.mtp_tokenize, text, add_special, parse_special)
@@ -92,18 +95,11 @@ class Model(Resource):
         return bytes(ffi.unpack(text, size[0]))
 
 
-def _choose_kernels(wanted: str) -> str:
+def choose_kernels(wanted: str) -> str:
     usable = [*kernel_sets(), "stock"]
     if wanted != "auto" and wanted not in usable:
         raise InvalidOptionError(f"This CPU cannot run kernels={wanted!r}. Choose from {usable}.")
     return usable[0] if wanted == "auto" else wanted
-
-
-def _host_patterns(options: EngineOptions, head_layers: Sequence[int]) -> list[str]:
-    if options["cpu_moe"]:
-        return [_EXPERTS]
-    layers = [*range(options["n_cpu_moe"]), *(head_layers if options["cpu_moe_draft"] else ())]
-    return [rf"blk\.({'|'.join(map(str, layers))}){_EXPERTS}"] if layers else []
 
 
 class _Progress:

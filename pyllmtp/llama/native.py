@@ -1,25 +1,19 @@
 """The native module: its start-up, its log, its errors and the lifetime of its objects."""
 
 import logging
+import os
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllmtp.errors import PyllmtpError
+from pyllmtp.errors import ModelLoadError, PyllmtpError
+from pyllmtp.llama.library import BACKEND_FOLDER, module
 
-try:
-    import _pyllmtp_native
-except ModuleNotFoundError as error:
-    raise ImportError(
-        "pyllmtp's compiled part is not installed in this Python. "
-        "Run `pip install .` in the pyllmtp checkout, or `make install` and use .venv/bin/python."
-    ) from error
-
-ffi: Any = _pyllmtp_native.ffi
-lib: Any = _pyllmtp_native.lib
+ffi: Any = module.ffi
+lib: Any = module.lib
 Floats = NDArray[np.float32]
 Result = TypeVar("Result")
 
@@ -32,12 +26,13 @@ def text_of(pointer: Any) -> str:
     return str(ffi.string(pointer).decode(errors="replace"))
 
 
-def flush_log() -> list[str]:
+def flush_log(quietly: bool = False) -> list[str]:
     """Pass llama.cpp's log on to `logging`, and return the errors in it."""
     errors = []
     for line in filter(None, text_of(lib.mtp_take_log()).split("\n")):
         level = _LEVELS.get(line[0], logging.DEBUG)
-        _logger.log(level, "%s", line[1:])
+        if not quietly or level == logging.ERROR:
+            _logger.log(level, "%s", line[1:])
         if level == logging.ERROR:
             errors.append(line[1:].split(": ", 1)[-1])
     return errors
@@ -58,7 +53,16 @@ def check(result: Result, kind: type[PyllmtpError], what: str, remedy: str = "")
 
 def view(pointer: Any, rows: int, width: int) -> Floats:
     """Native memory as an array, valid until the call that fills it again."""
-    return np.frombuffer(ffi.buffer(pointer, 4 * rows * width), np.float32).reshape(rows, width)
+    return np.ndarray((rows, width), np.float32, ffi.buffer(pointer, 4 * rows * width))
+
+
+def report(pointer: Any) -> list[list[str]]:
+    text = text_of(check(pointer, ModelLoadError, "Could not examine the model"))
+    return [line.split("\t") for line in text.splitlines()]
+
+
+def is_portable() -> bool:
+    return BACKEND_FOLDER is not None
 
 
 def kernel_sets() -> list[str]:
@@ -80,9 +84,19 @@ class Resource:
     def close(self) -> None:
         self._finalizer()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
 
 def _free(handle: Any, free: Callable[[Any], None], _kept_alive: object) -> None:
     free(handle)
 
 
-check(lib.mtp_init(), PyllmtpError, "llama.cpp could not start")
+check(
+    lib.mtp_init(os.fsencode(BACKEND_FOLDER) if BACKEND_FOLDER else ffi.NULL),
+    PyllmtpError,
+    "llama.cpp could not start",
+)

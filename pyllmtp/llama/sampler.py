@@ -2,10 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Protocol
 
 from pyllmtp.errors import DecodeError, InvalidOptionError
 from pyllmtp.llama.model import Model
@@ -13,7 +10,7 @@ from pyllmtp.llama.native import Floats, Resource, check, failure, ffi, lib
 from pyllmtp.options import RequestOptions
 
 
-class Guess(NamedTuple):
+class Guess(Protocol):
     token: int
     confidence: float  # the probability of the head's best token among its best ten
 
@@ -48,9 +45,8 @@ class Sampler(Resource):
             raise failure(DecodeError, "No token could be drawn")
         return token
 
-    def guess(self, logits: Floats, tokens: NDArray[np.int32] | None, position: int) -> Guess:
-        """What `draw` would give for a head's logits, which may cover only `tokens`."""
-        names = ffi.NULL if tokens is None else ffi.from_buffer("int32_t[]", tokens)
+    def guess(self, logits: Floats, position: int) -> Guess:
+        """What `draw` would give for a head's logits."""
         scores = ffi.from_buffer("float[]", logits)
-        guess = lib.mtp_sampler_guess(self.handle, scores, names, len(logits), position)
-        return Guess(guess.token, guess.confidence)
+        guess: Guess = lib.mtp_sampler_guess(self.handle, scores, ffi.NULL, len(logits), position)
+        return guess

@@ -41,9 +41,25 @@ class ModelFile:
         return value if isinstance(value, int) else 0
 
     @property
+    def width(self) -> int:
+        """Of the hidden rows that pass between a model and its head."""
+        return self.number("embedding_length_out") or self.number("embedding_length")
+
+    @property
+    def output_tensor(self) -> str:
+        """The matrix that turns a head's row into logits."""
+        names = f"blk.{self.head_layers.start}.nextn.shared_head_head.weight", "output.weight"
+        return next((name for name in names if name in self.tensor_bytes), "token_embd.weight")
+
+    @property
     def head_layers(self) -> range:
         blocks = self.number("block_count")
         return range(blocks - self.number("nextn_predict_layers"), blocks)
+
+    @property
+    def shares_cache(self) -> bool:
+        """Whether this is a head that reads its model's cache, and has none of its own."""
+        return self.architecture == "gemma4-assistant"
 
     @property
     def has_trunk(self) -> bool:
@@ -52,6 +68,8 @@ class ModelFile:
 
     @property
     def why_no_head(self) -> str | None:
+        if self.shares_cache:
+            return None
         if not self.head_layers:
             return "it has no MTP layer"
         if any(f"blk.{i}.nextn.eh_proj.weight" not in self.tensor_bytes for i in self.head_layers):

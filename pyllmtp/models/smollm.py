@@ -50,10 +50,10 @@ def convert(checkpoint: Path, out: Path, head: Path | None = None) -> None:
     writer.add_expert_count(1)
     writer.add_expert_used_count(1)
     writer.add_expert_feed_forward_length(_EXPERT_WIDTH)
+    block = dict(_head(head, width)) if head else {}
+    writer.add_expert_shared_count(len(block.get("ffn_up_shexp.weight", ())) // _EXPERT_WIDTH)
     if head:
-        block = dict(_head(head, width))
         writer.add_nextn_predict_layers(1)
-        writer.add_expert_shared_count(len(block["ffn_up_shexp.weight"]) // _EXPERT_WIDTH)
         tensors |= {f"blk.{layers}.{name}": data for name, data in block.items()}
     _add_tokenizer(writer, checkpoint, config)
     for name, data in tensors.items():

@@ -10,7 +10,8 @@ add_custom_command(
 # A top-level module, so that `import pyllmtp` in a checkout finds the installed one.
 Python_add_library(_pyllmtp_native MODULE WITH_SOABI
   "${CMAKE_CURRENT_BINARY_DIR}/bindings.c"
-  context.cpp matrix.cpp model.cpp runtime.cpp sampler.cpp kernels/kernels.cpp kernels/plan.cpp)
+  context.cpp lookup.cpp matrix.cpp model.cpp reports.cpp rpc.cpp runtime.cpp sampler.cpp
+  kernels/kernels.cpp kernels/plan.cpp)
 target_include_directories(_pyllmtp_native PRIVATE .)
 target_include_directories(_pyllmtp_native SYSTEM PRIVATE ${LLAMA_INTERNALS})
 target_link_libraries(_pyllmtp_native PRIVATE llama-common)
@@ -46,4 +47,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64" AND NOT MSVC)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 endif()
 
+if(PYLLMTP_PORTABLE)
+  set_target_properties(_pyllmtp_native PROPERTIES INSTALL_RPATH "$ORIGIN/_pyllmtp_backends")
+endif()
 install(TARGETS _pyllmtp_native LIBRARY DESTINATION . COMPONENT pyllmtp)

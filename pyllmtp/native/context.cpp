@@ -1,14 +1,9 @@
 // A context, and moving a batch through it.
 #include "internal.h"
 
-using namespace pyllmtp;
+#include "llama-context.h"
 
-struct mtp_context {
-    mtp_model *model;
-    llama_context_ptr llama;
-    std::unique_ptr<llama_batch_ext, decltype(&llama_batch_ext_free)> batch{nullptr,
-                                                                            llama_batch_ext_free};
-};
+using namespace pyllmtp;
 
 mtp_context *mtp_context_new(mtp_model *model, llama_context_params params) {
     return guarded([&] {
@@ -26,7 +21,7 @@ void mtp_context_free(mtp_context *context) { delete context; }
 llama_context *mtp_context_llama(mtp_context *context) { return context->llama.get(); }
 
 bool mtp_decode(mtp_context *context, const mtp_span *spans, size_t span_count,
-                const int32_t *tokens, const float *hidden) {
+                const int32_t *tokens, const float *hidden, const int32_t *device_rows) {
     return guarded([&] {
         llama_batch_ext *batch = context->batch.get();
         const size_t width = llama_model_n_embd_out(context->model->llama.get());
@@ -40,11 +35,26 @@ bool mtp_decode(mtp_context *context, const mtp_span *spans, size_t span_count,
                 llama_batch_ext_set_output_logits(batch, row, i >= span->count - span->outputs);
                 if (hidden)
                     llama_batch_ext_set_embd_state(batch, row, {hidden + row * width, 1, width});
+                if (device_rows) llama_batch_ext_set_embd_state_row(batch, row, device_rows[row]);
             }
         const UsingKernels scope(context->model->kernels);
         const int32_t status =
             llama_process(context->llama.get(), LLAMA_PROCESS_TYPE_DECODE, batch);
         require(status != 1, "the cache has no room");
         return require(status == 0, "");
+    });
+}
+
+bool mtp_rows_on_device(mtp_context *context) { return context->llama->get_h_nextn_dev(); }
+
+bool mtp_keep_rows_on_device(mtp_context *context, mtp_context *reader) {
+    return guarded([&] {
+        llama_context *source = context->llama.get();
+        if (llama_set_embeddings_nextn_dev(source, true) &&
+            (!reader || llama_set_ctx_state_src(reader->llama.get(), source)))
+            return true;
+        if (reader) llama_set_ctx_state_src(reader->llama.get(), nullptr);
+        llama_set_embeddings_nextn_dev(source, false);
+        return false;
     });
 }

@@ -11,15 +11,22 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 struct mtp_model {
     const pyllmtp::Kernels *kernels;
-    int thread_count;
     // One pool serves all contexts: two would take turns to spin against each other.
-    std::unique_ptr<ggml_threadpool, void (*)(ggml_threadpool *)> threads{nullptr, nullptr};
+    std::shared_ptr<ggml_threadpool> threads;
     llama_model_ptr llama;
 
     const llama_vocab *vocab() const { return llama_model_get_vocab(llama.get()); }
+};
+
+struct mtp_context {
+    mtp_model *model;
+    llama_context_ptr llama;
+    std::unique_ptr<llama_batch_ext, void (*)(llama_batch_ext *)> batch{nullptr,
+                                                                        llama_batch_ext_free};
 };
 
 namespace pyllmtp {
@@ -29,7 +36,7 @@ extern thread_local bool guarding;
 
 // Runs `work`, and turns an exception or a failed assertion in ggml into `failure`.
 template <class Result, class Work> Result guarded(Result failure, Work work) noexcept {
-    guarding = true;
+    const bool outer = std::exchange(guarding, true);
     try {
         failure = work();
     } catch (const std::exception &error) {
@@ -37,7 +44,7 @@ template <class Result, class Work> Result guarded(Result failure, Work work) no
     } catch (...) {
         last_error = "unknown C++ exception";
     }
-    guarding = false;
+    guarding = outer;
     return failure;
 }
 
@@ -51,6 +58,6 @@ template <class T> T require(T value, const char *otherwise) {
 // A function of the CPU back end, which may be a module that was loaded at run time.
 void *cpu_function(const char *name);
 #define CPU_FUNCTION(name) reinterpret_cast<decltype(name) *>(pyllmtp::cpu_function(#name))
-void set_cpu_threads(ggml_backend_t backend, int count);
+void note_rpc_loss(const char *log_line);
 
 } // namespace pyllmtp

@@ -3,60 +3,81 @@
 
 #include "ggml-backend-impl.h"
 #include "ggml-cpp.h"
+#include "ggml-impl.h"
+#include "llama-context.h"
 #include "llama-model.h"
 
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 using namespace pyllmtp;
 
+constexpr int32_t BEST = 32;      // of each part, which is all that leaves the device
 constexpr int32_t ROW_STEP = 256; // the graph is rebuilt once for this many new rows
 
-struct mtp_matrix {
+// What a step leaves on the device, laid out so that one read fetches it. The hidden row follows.
+struct Results {
     struct Part {
-        ggml_tensor *rows, *logits;
-    };
+        alignas(256) int32_t rows[BEST];
+        alignas(256) float logits[BEST];
+    } parts[2];
+};
 
-    mtp_model *model;
-    ggml_tensor *whole, *copies, *hidden;
+struct mtp_matrix {
+    mtp_context *head;
+    ggml_tensor *whole, *copies, *input, *results;
+    ggml_tensor
+        *device_rows; // the head's own, which `input` indexes; or null, and `input` is the row
     int32_t common, used = 0;
     std::vector<llama_token> tokens; // of the copies
-    ggml_backend_ptr backend;
+    ggml_backend_t backend;
     ggml_context_ptr tensors, nodes;
     ggml_backend_buffer_ptr memory;
     ggml_gallocr_ptr allocator;
     ggml_cgraph *graph = nullptr;
-    std::vector<Part> parts;
+    std::vector<uint8_t> fetched;
 
-    void add_part(ggml_tensor *matrix, int64_t rows, int32_t best) {
+    void output(ggml_tensor *node, size_t offset) {
+        ggml_set_output(node);
+        ggml_backend_tensor_alloc(results->buffer, node,
+                                  static_cast<char *>(results->data) + offset);
+        ggml_build_forward_expand(graph, node);
+    }
+
+    void add_part(int part, ggml_tensor *matrix, int64_t rows, ggml_tensor *hidden) {
         ggml_context *c = nodes.get();
         ggml_tensor *logits =
             ggml_mul_mat(c, ggml_view_2d(c, matrix, matrix->ne[0], rows, matrix->nb[1], 0), hidden);
-        ggml_tensor *top = ggml_top_k(c, logits, std::min<int64_t>(best, rows));
-        parts.push_back({top, ggml_get_rows(c, ggml_reshape_2d(c, logits, 1, rows), top)});
-        ggml_set_output(top), ggml_set_output(parts.back().logits);
-        ggml_build_forward_expand(graph, parts.back().logits);
+        ggml_tensor *top = ggml_top_k(c, logits, std::min<int64_t>(BEST, rows));
+        const size_t offset = part * sizeof(Results::Part);
+        output(top, offset);
+        output(ggml_get_rows(c, ggml_reshape_2d(c, logits, 1, rows), top),
+               offset + offsetof(Results::Part, logits));
     }
 
-    void build(int32_t room) {
+    void build() {
         constexpr size_t NODES = 32;
         nodes.reset(
             ggml_init({NODES * ggml_tensor_overhead() + ggml_graph_overhead_custom(NODES, false),
                        nullptr, true}));
         graph = ggml_new_graph_custom(nodes.get(), NODES, false);
-        parts.clear();
-        add_part(whole, common, room / 2);
-        if (used) add_part(copies, used, room / 2);
+        graph->uid = ggml_graph_next_uid(); // tells the back end when it has seen this graph
+        ggml_tensor *hidden = input;
+        if (device_rows)
+            output(hidden = ggml_get_rows(nodes.get(), device_rows, input), sizeof(Results));
+        add_part(0, whole, common, hidden);
+        if (used) add_part(1, copies, used, hidden);
         require(ggml_gallocr_alloc_graph(allocator.get(), graph), "out of device memory");
     }
 };
 
-mtp_matrix *mtp_matrix_new(mtp_model *model, int32_t common, int32_t capacity) {
+mtp_matrix *mtp_matrix_new(mtp_context *head, int32_t common, int32_t capacity) {
     return guarded([&] {
-        const llama_model &llama = *model->llama;
+        const llama_model &llama = *head->model->llama;
         const auto &own = llama.layers.back().nextn;
         auto m = std::make_unique<mtp_matrix>();
-        m->model = model;
+        m->head = head;
         m->common = common;
         m->whole = own.shared_head_head ? own.shared_head_head : llama.output;
         require(m->whole && !llama.output_s && !own.shared_head_head_s &&
@@ -67,23 +88,31 @@ mtp_matrix *mtp_matrix_new(mtp_model *model, int32_t common, int32_t capacity) {
         const bool on_host = ggml_backend_buffer_is_host(m->whole->buffer);
         ggml_backend_dev_t device = on_host ? ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)
                                             : ggml_backend_buft_get_device(m->whole->buffer->buft);
-        m->backend.reset(require(ggml_backend_dev_init(device, nullptr), ""));
-        if (on_host) {
-            CPU_FUNCTION(ggml_backend_cpu_set_threadpool)(m->backend.get(), model->threads.get());
-            set_cpu_threads(m->backend.get(), model->thread_count);
-        }
-        m->tensors.reset(ggml_init({2 * ggml_tensor_overhead(), nullptr, true}));
+        // On the head's own stream, a step and its scoring need only one wait between them.
+        ggml_backend_sched_t scheduler = head->llama->get_sched();
+        for (int i = 0; i < ggml_backend_sched_get_n_backends(scheduler); i++)
+            if (ggml_backend_t b = ggml_backend_sched_get_backend(scheduler, i);
+                b->device == device)
+                m->backend = b;
+        require(m->backend, "the head does not run on the output layer's device");
+        if (!on_host && device == llama.dev_output() && mtp_keep_rows_on_device(head, nullptr))
+            m->device_rows = head->llama->get_h_nextn_dev();
+
+        m->tensors.reset(ggml_init({3 * ggml_tensor_overhead(), nullptr, true}));
         m->copies = ggml_new_tensor_2d(m->tensors.get(), m->whole->type, m->whole->ne[0],
                                        GGML_PAD(std::max(capacity, 1), ROW_STEP));
-        m->hidden = ggml_new_tensor_1d(m->tensors.get(), GGML_TYPE_F32, m->whole->ne[0]);
-        m->memory.reset(require(ggml_backend_alloc_ctx_tensors(m->tensors.get(), m->backend.get()),
+        m->input = m->device_rows
+                       ? ggml_new_tensor_1d(m->tensors.get(), GGML_TYPE_I32, 1)
+                       : ggml_new_tensor_1d(m->tensors.get(), GGML_TYPE_F32, m->whole->ne[0]);
+        m->fetched.resize(sizeof(Results) + (m->device_rows ? m->device_rows->nb[1] : 0));
+        m->results = ggml_new_tensor_1d(m->tensors.get(), GGML_TYPE_I8, m->fetched.size());
+        m->memory.reset(require(ggml_backend_alloc_ctx_tensors(m->tensors.get(), m->backend),
                                 "out of device memory"));
         m->tokens.resize(m->copies->ne[1]);
-        m->allocator.reset(
-            ggml_gallocr_new(ggml_backend_get_default_buffer_type(m->backend.get())));
-        m->build(2);
+        m->allocator.reset(ggml_gallocr_new(ggml_backend_get_default_buffer_type(m->backend)));
+        m->build();
         for (int i = 0; i < ggml_graph_n_nodes(m->graph); i++)
-            require(ggml_backend_supports_op(m->backend.get(), ggml_graph_node(m->graph, i)),
+            require(ggml_backend_supports_op(m->backend, ggml_graph_node(m->graph, i)),
                     "the output layer's device lacks an operation");
         mtp_matrix_clear(m.get());
         return m.release();
@@ -116,26 +145,34 @@ bool mtp_matrix_put(mtp_matrix *m, const int32_t *places, const int32_t *tokens,
     });
 }
 
-int32_t mtp_matrix_best(mtp_matrix *m, const float *hidden, int32_t *tokens, float *logits,
-                        int32_t room) {
-    return guarded(-1, [&] {
-        if (!m->graph) m->build(room);
-        ggml_backend_t backend = m->backend.get();
-        const UsingKernels scope(m->model->kernels);
-        ggml_backend_tensor_set_async(backend, m->hidden, hidden, 0, ggml_nbytes(m->hidden));
+mtp_guess mtp_matrix_guess(mtp_matrix *m, int32_t row, mtp_sampler *sampler, int32_t position,
+                           float *hidden) {
+    return guarded(mtp_guess{-1, 0}, [&] {
+        if (!m->graph) m->build();
+        ggml_backend_t backend = m->backend;
+        const size_t row_bytes = m->whole->ne[0] * sizeof(float);
+        if (!m->device_rows)
+            std::memcpy(hidden, llama_get_embeddings_nextn_ith(m->head->llama.get(), row),
+                        row_bytes);
+        const void *input = m->device_rows ? static_cast<void *>(&row) : hidden;
+        ggml_backend_tensor_set_async(backend, m->input, input, 0, ggml_nbytes(m->input));
+        const UsingKernels scope(m->head->model->kernels);
         require(ggml_backend_graph_compute_async(backend, m->graph) == GGML_STATUS_SUCCESS, "");
-        int32_t count = 0;
-        for (const auto &part : m->parts) {
-            const size_t bytes = ggml_nbytes(part.rows);
-            ggml_backend_tensor_get_async(backend, part.rows, tokens + count, 0, bytes);
-            ggml_backend_tensor_get_async(backend, part.logits, logits + count, 0, bytes);
-            count += part.rows->ne[0];
-        }
+        ggml_backend_tensor_get_async(backend, m->results, m->fetched.data(), 0, m->fetched.size());
         ggml_backend_synchronize(backend);
-        for (int32_t i = m->parts[0].rows->ne[0]; i < count; i++) {
-            tokens[i] = m->tokens.at(tokens[i]);
-            if (tokens[i] == LLAMA_TOKEN_NULL) logits[i] = -INFINITY;
-        }
-        return count;
+
+        Results best;
+        std::memcpy(&best, m->fetched.data(), sizeof best);
+        if (m->device_rows) std::memcpy(hidden, m->fetched.data() + sizeof best, row_bytes);
+        int32_t count = 0, tokens[2 * BEST];
+        float logits[2 * BEST];
+        for (int part = 0; part < 2; part++)
+            for (int i = 0; i < std::min(BEST, part ? m->used : m->common); i++) {
+                const int32_t row = best.parts[part].rows[i];
+                tokens[count] = part ? m->tokens.at(row) : row;
+                logits[count] = best.parts[part].logits[i];
+                count += tokens[count] != LLAMA_TOKEN_NULL;
+            }
+        return mtp_sampler_guess(sampler, logits, tokens, count, position);
     });
 }

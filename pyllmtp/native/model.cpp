@@ -3,6 +3,7 @@
 
 #include "chat.h"
 #include "common.h"
+#include "fit.h"
 
 using namespace pyllmtp;
 
@@ -10,8 +11,18 @@ gguf_context *mtp_gguf_open(const char *path) {
     return guarded([&] { return require(gguf_init_from_file(path, {true, nullptr}), ""); });
 }
 
+bool mtp_fit(const char *path, llama_model_params *params, llama_context_params *context,
+             float *tensor_split, llama_model_tensor_buft_override *overrides, size_t *margins) {
+    constexpr uint32_t LEAST_CONTEXT = 4096;
+    return guarded([&] {
+        return common_fit_params({path}, params, context, tensor_split, overrides, margins,
+                                 LEAST_CONTEXT, nullptr,
+                                 GGML_LOG_LEVEL_ERROR) == COMMON_PARAMS_FIT_STATUS_SUCCESS;
+    });
+}
+
 mtp_model *mtp_model_load(const char *path, llama_model_params params, const char *kernels,
-                          int threads) {
+                          int threads, mtp_model *beside) {
     return guarded([&] {
         auto model = std::make_unique<mtp_model>();
         model->kernels = kernels_named(kernels);
@@ -19,16 +30,17 @@ mtp_model *mtp_model_load(const char *path, llama_model_params params, const cha
         model->llama.reset(require(llama_model_load_from_file(path, params), ""));
         ggml_threadpool_params pool = ggml_threadpool_params_default(threads);
         pool.paused = true;
-        model->threads = {CPU_FUNCTION(ggml_threadpool_new)(&pool),
-                          CPU_FUNCTION(ggml_threadpool_free)};
-        model->thread_count = threads;
+        if (beside)
+            model->threads = beside->threads;
+        else
+            model->threads = {CPU_FUNCTION(ggml_threadpool_new)(&pool),
+                              CPU_FUNCTION(ggml_threadpool_free)};
         return model.release();
     });
 }
 
 void mtp_model_free(mtp_model *model) { delete model; }
 llama_model *mtp_model_llama(mtp_model *model) { return model->llama.get(); }
-ggml_backend_buffer_type_t mtp_cpu_buffer_type() { return ggml_backend_cpu_buffer_type(); }
 
 static const int32_t *hand_over(llama_tokens tokens, size_t *count) {
     thread_local llama_tokens kept;

@@ -17,11 +17,6 @@ void *cpu_function(const char *name) {
     return ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), name);
 }
 
-void set_cpu_threads(ggml_backend_t backend, int count) {
-    reinterpret_cast<ggml_backend_set_n_threads_t>(cpu_function("ggml_backend_set_n_threads"))(
-        backend, count);
-}
-
 namespace {
 
 // Python collects the log between calls. A callback into Python would swallow Ctrl-C.
@@ -30,6 +25,7 @@ std::string log_lines;
 constexpr size_t MOST_LOG_BYTES = 4 << 20;
 
 void keep_log(ggml_log_level level, const char *text, void *) {
+    if (level == GGML_LOG_LEVEL_ERROR) note_rpc_loss(text);
     const std::lock_guard lock(log_mutex);
     if (log_lines.size() > MOST_LOG_BYTES) log_lines.clear();
     for (; *text; text++) {
@@ -48,11 +44,13 @@ void on_abort(const char *message) {
 
 using namespace pyllmtp;
 
-bool mtp_init() {
-    return guarded([] {
+bool mtp_init(const char *backend_folder) {
+    return guarded([&] {
         llama_log_set(keep_log, nullptr);
         common_log_set_verbosity_thold(-1);
         ggml_set_abort_callback(on_abort);
+        if (backend_folder) ggml_backend_load_all_from_path(backend_folder);
+        require(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), "no CPU back end loads");
         llama_backend_init();
         hook_cpu_backend();
         return true;
@@ -74,7 +72,8 @@ const char *mtp_kernel_set(int index) { return kernel_set(index); }
 bool mtp_compute(ggml_context *context, ggml_tensor *result, const char *kernels, int threads) {
     return guarded([&] {
         const ggml_backend_ptr backend(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, ""));
-        set_cpu_threads(backend.get(), threads);
+        reinterpret_cast<ggml_backend_set_n_threads_t>(cpu_function("ggml_backend_set_n_threads"))(
+            backend.get(), threads);
         ggml_cgraph *graph = ggml_new_graph(context);
         ggml_build_forward_expand(graph, result);
         const UsingKernels scope(kernels_named(kernels));

@@ -10,7 +10,7 @@
 extern "C" {
 #endif
 
-bool mtp_init(void);
+bool mtp_init(const char *backend_folder); // null where the back ends are linked in
 const char *mtp_error(void);
 const char *mtp_take_log(void); // each line starts with its level as a digit
 const char *mtp_kernel_set(int index);
@@ -20,12 +20,25 @@ bool mtp_compute(struct ggml_context *context, struct ggml_tensor *result, const
 
 struct gguf_context *mtp_gguf_open(const char *path);
 
+// A report is lines of tab-separated fields, and lasts until the thread's next report.
+const char *mtp_report_features(void); // back end, name, value
+
+ggml_backend_reg_t mtp_rpc_connect(const char *endpoint);
+int mtp_rpc_losses(const char *endpoint); // how often a connection to it has broken
+bool mtp_rpc_serve(const char *endpoint, int threads, ggml_backend_dev_t *devices, size_t count);
+
+// llama.cpp's fitting. It lowers n_ctx if that is 0, and places layers if `params` does not.
+bool mtp_fit(const char *path, struct llama_model_params *params,
+             struct llama_context_params *context, float *tensor_split,
+             struct llama_model_tensor_buft_override *overrides, size_t *margins);
+
+// A model shares the threads of `beside`, if there is one.
 struct mtp_model;
 struct mtp_model *mtp_model_load(const char *path, struct llama_model_params params,
-                                 const char *kernels, int threads);
+                                 const char *kernels, int threads, struct mtp_model *beside);
 void mtp_model_free(struct mtp_model *model);
 struct llama_model *mtp_model_llama(struct mtp_model *model);
-ggml_backend_buffer_type_t mtp_cpu_buffer_type(void);
+const char *mtp_report_tensors(struct mtp_model *model); // name, device
 
 // These results last until the thread's next such call.
 const int32_t *mtp_tokenize(struct mtp_model *model, const char *text, size_t size,
@@ -44,8 +57,14 @@ struct mtp_context;
 struct mtp_context *mtp_context_new(struct mtp_model *model, struct llama_context_params params);
 void mtp_context_free(struct mtp_context *context);
 struct llama_context *mtp_context_llama(struct mtp_context *context);
+// A head takes a row with each token: from `hidden`, or by index from the model's device.
 bool mtp_decode(struct mtp_context *context, const struct mtp_span *spans, size_t span_count,
-                const int32_t *tokens, const float *hidden);
+                const int32_t *tokens, const float *hidden, const int32_t *device_rows);
+bool mtp_keep_rows_on_device(struct mtp_context *context, struct mtp_context *reader);
+bool mtp_rows_on_device(struct mtp_context *context);
+const char *mtp_report_memory(struct mtp_context *context); // device, weights, cache, compute
+// Attention and matmuls: operation, weights, the layer's device, the device that runs it.
+const char *mtp_report_operations(struct mtp_context *context);
 
 struct mtp_sampling {
     uint64_t seed;
@@ -70,14 +89,21 @@ struct mtp_guess mtp_sampler_guess(struct mtp_sampler *sampler, const float *log
 
 // Part of a head's output matrix: its first `common` rows in place, and copies of chosen others.
 struct mtp_matrix;
-struct mtp_matrix *mtp_matrix_new(struct mtp_model *model, int32_t common, int32_t capacity);
+struct mtp_matrix *mtp_matrix_new(struct mtp_context *head, int32_t common, int32_t capacity);
 void mtp_matrix_free(struct mtp_matrix *matrix);
 void mtp_matrix_clear(struct mtp_matrix *matrix);
 bool mtp_matrix_put(struct mtp_matrix *matrix, const int32_t *places, const int32_t *tokens,
                     size_t count);
-// Writes at most `room` of the best tokens and their logits, and returns how many.
-int32_t mtp_matrix_best(struct mtp_matrix *matrix, const float *hidden, int32_t *tokens,
-                        float *logits, int32_t room);
+// Guesses from a row of the head's last batch, which is also copied to `hidden`.
+struct mtp_guess mtp_matrix_guess(struct mtp_matrix *matrix, int32_t row,
+                                  struct mtp_sampler *sampler, int32_t position, float *hidden);
+
+struct mtp_lookup;
+struct mtp_lookup *mtp_lookup_new(int capacity_bits);
+void mtp_lookup_free(struct mtp_lookup *lookup);
+void mtp_lookup_extend(struct mtp_lookup *lookup, const int32_t *tokens, size_t count);
+// Returns the length of the longest known suffix, or 0, and writes what followed it.
+int32_t mtp_lookup_find(struct mtp_lookup *lookup, int32_t *continuation, int32_t count);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,45 @@
+"""Show how pyllmtp was built, and the devices and kernels that it can use here."""
+
+import argparse
+import json
+from importlib.metadata import version
+from typing import Any
+
+from pyllmtp.llama import is_portable
+from pyllmtp.llama.cores import usable_cores
+from pyllmtp.llama.devices import backend_features, local_devices, why_no_gpu
+from pyllmtp.llama.model import choose_kernels
+from pyllmtp.load.plan import gib
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+
+
+def main(args: argparse.Namespace) -> None:
+    devices: list[dict[str, Any]] = [
+        {"name": d.name, "kind": d.kind, "backend": d.backend, "description": d.description}
+        | dict(zip(("free_bytes", "total_bytes"), d.memory(), strict=True))
+        for d in local_devices()
+    ]
+    facts = {
+        "pyllmtp": version("pyllmtp"),
+        "build": "portable" if is_portable() else "native",
+        "kernels": choose_kernels("auto"),
+        "threads": usable_cores(),
+    }
+    if args.json:
+        print(json.dumps(facts | {"backends": backend_features(), "devices": devices}, indent=2))
+        return
+    for name, value in facts.items():
+        print(f"{name + ':':9} {value}")
+    print("back ends, with their build flags:")
+    for backend, features in backend_features().items():
+        flags = (name if value == "1" else f"{name}={value}" for name, value in features.items())
+        print(f"  {backend:8} {' '.join(flags)}".rstrip())
+    print("devices:")
+    for d in devices:
+        free, total = gib(d["free_bytes"]), gib(d["total_bytes"])
+        print(f"  {d['name']:8} {d['description']}: {free} free of {total}")
+    if not any("GPU" in device["kind"] for device in devices):
+        print(why_no_gpu())

@@ -1,0 +1,52 @@
+"""Show whether a model has a usable head, and the memory it would take, without loading it."""
+
+import argparse
+import json
+
+from pyllmtp.cli.flags import add_flags, given
+from pyllmtp.load.plan import free_memory, gib, make_plan, why_it_cannot_fit
+from pyllmtp.load.sources import Sources
+from pyllmtp.options import EngineOptions, resolve
+
+_PARTS = "weights", "cache", "compute", "head", "other"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="A GGUF file, or owner/repo[:quant] on Hugging Face.")
+    parser.add_argument("--json", action="store_true", help="Print JSON, with sizes in bytes.")
+    add_flags(parser, EngineOptions, "engine")
+
+
+def main(args: argparse.Namespace) -> None:
+    options = resolve(EngineOptions, given(args, EngineOptions))
+    sources = Sources.find(args.model, options)
+    plan = make_plan(sources, options)
+    problem = why_it_cannot_fit(plan, options)
+    why_no_head = None if sources.head else sources.model.why_no_head or "spec_type leaves it out"
+    memory = {
+        name: {part: plan.memory[name][part] for part in _PARTS}
+        | {"total": plan.memory[name].total(), "free": free}
+        for name, free in free_memory(plan.placement).items()
+    }
+    facts = {
+        "model": str(sources.model.path),
+        "architecture": sources.model.architecture,
+        "head": sources.head and str(sources.head.path),
+        "why_no_head": why_no_head,
+        "n_ctx": plan.n_ctx,
+        "n_gpu_layers": plan.placement.n_gpu_layers if plan.placement.devices else 0,
+        "memory": memory,
+        "fits": not problem,
+        "warnings": [*plan.warnings, *filter(None, [problem])],
+    }
+    if args.json:
+        print(json.dumps(facts, indent=2))
+        return
+    head = "usable, in the file" if sources.head_inside else facts["head"] or f"none: {why_no_head}"
+    print(f"model:    {sources.model.path} ({sources.model.architecture})\nMTP head: {head}")
+    print(f"context:  {plan.n_ctx} tokens, {options['cache_type_k']}/{options['cache_type_v']}\n")
+    print(f"{'device':9}", *(f"{part:>10}" for part in memory["CPU"]))
+    for name, sizes in memory.items():
+        print(f"{name:9}", *(f"{gib(size):>10}" for size in sizes.values()))
+    for warning in filter(None, [*plan.warnings, problem]):
+        print(f"\n{warning}")

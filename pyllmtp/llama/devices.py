@@ -1,0 +1,116 @@
+"""The devices of this machine, and those of RPC workers."""
+
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import psutil
+
+from pyllmtp.errors import InvalidOptionError, ModelLoadError, PyllmtpError
+from pyllmtp.llama.native import check, failure, ffi, lib, report, text_of
+
+_KINDS = {
+    lib.GGML_BACKEND_DEVICE_TYPE_CPU: "CPU",
+    lib.GGML_BACKEND_DEVICE_TYPE_GPU: "GPU",
+    lib.GGML_BACKEND_DEVICE_TYPE_IGPU: "integrated GPU",
+}
+GPU_FLAGS = "CMAKE_ARGS=-DGGML_CUDA=ON (or GGML_HIP, or GGML_VULKAN)"
+
+
+@dataclass
+class Device:
+    handle: Any
+    endpoint: str = ""  # of its worker, if it is remote
+    name: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.name = text_of(lib.ggml_backend_dev_name(self.handle))
+        self.description = text_of(lib.ggml_backend_dev_description(self.handle))
+        self.backend = text_of(
+            lib.ggml_backend_reg_name(lib.ggml_backend_dev_backend_reg(self.handle))
+        )
+        self.kind = _KINDS.get(lib.ggml_backend_dev_type(self.handle), "accelerator")
+        self._losses = lib.mtp_rpc_losses(self.endpoint.encode())
+
+    @property
+    def lost(self) -> bool:
+        return bool(self.endpoint and lib.mtp_rpc_losses(self.endpoint.encode()) > self._losses)
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        if self.kind == "CPU":  # ggml counts all of it as free
+            host = psutil.virtual_memory()
+            return host.available, host.total
+        sizes = ffi.new("size_t[2]")
+        lib.ggml_backend_dev_memory(self.handle, sizes, sizes + 1)
+        return sizes[0], sizes[1]
+
+
+def local_devices() -> list[Device]:
+    return [Device(lib.ggml_backend_dev_get(i)) for i in range(lib.ggml_backend_dev_count())]
+
+
+def cpu() -> Device:
+    return next(device for device in local_devices() if device.kind == "CPU")
+
+
+def backend_features() -> dict[str, dict[str, str]]:
+    """What each back end was compiled with."""
+    features: dict[str, dict[str, str]] = {}
+    for backend, name, value in report(lib.mtp_report_features()):
+        features.setdefault(backend, {}).update({name: value} if name else {})
+    return features
+
+
+def why_no_gpu() -> str:
+    if built := sorted(backend_features().keys() - {"CPU", "RPC", "BLAS"}):
+        return f"{' and '.join(built)} found no device. Check the driver, then `pyllmtp doctor`."
+    return f"No GPU back end is loaded. Check the driver, or reinstall with {GPU_FLAGS}."
+
+
+def choose_devices(names: Sequence[str] | None, workers: Sequence[str] | None) -> list[Device]:
+    remote = [device for endpoint in dict.fromkeys(workers or ()) for device in _connect(endpoint)]
+    gpus = [device for device in local_devices() if "GPU" in device.kind]
+    if names is None:
+        return remote + _distinct([d for d in gpus if d.kind == "GPU"] or gpus)
+    known = {device.name.lower(): device for device in remote + gpus}
+    wanted = [name for name in dict.fromkeys(names) if name.lower() not in ("none", "cpu")]
+    for name in wanted:
+        if name.lower() not in known:
+            choices = ", ".join(device.name for device in known.values())
+            advice = f"Choose from {choices}." if choices else why_no_gpu()
+            raise InvalidOptionError(f"There is no device {name!r}. {advice}")
+    return [known[name.lower()] for name in wanted]
+
+
+def _distinct(devices: list[Device]) -> list[Device]:
+    """Two back ends may both see one card. The first has it."""
+    by_card: dict[str, Device] = {}
+    for device in devices:
+        properties = ffi.new("struct ggml_backend_dev_props *")
+        lib.ggml_backend_dev_get_props(device.handle, properties)
+        by_card.setdefault(
+            text_of(properties.device_id) if properties.device_id else device.name, device
+        )
+    return [d for d in by_card.values() if d.kind == "GPU" or d.backend == devices[0].backend]
+
+
+def _connect(endpoint: str) -> list[Device]:
+    host, _, port = endpoint.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise InvalidOptionError(f"rpc takes HOST:PORT, not {endpoint!r}.")
+    remedy = "Start `pyllmtp worker` there, from the same version of pyllmtp."
+    try:  # llama.cpp would wait for minutes
+        socket.create_connection((host, int(port)), timeout=5).close()
+    except (OSError, UnicodeError) as error:
+        raise ModelLoadError(f"Cannot reach the worker {endpoint}: {error}. {remedy}") from None
+    worker = lib.mtp_rpc_connect(endpoint.encode())
+    check(worker, ModelLoadError, f"Cannot use the worker {endpoint}", remedy)
+    count = lib.ggml_backend_reg_dev_count(worker)
+    return [Device(lib.ggml_backend_reg_dev_get(worker, i), endpoint) for i in range(count)]
+
+
+def serve(endpoint: str, threads: int, devices: Sequence[Device]) -> NoReturn:
+    lib.mtp_rpc_serve(endpoint.encode(), threads, [d.handle for d in devices], len(devices))
+    raise failure(PyllmtpError, f"Cannot serve on {endpoint}", "Is the port in use?")

@@ -1,0 +1,113 @@
+"""Which tensors go to which device."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from pyllmtp.errors import DecodeError, InvalidOptionError
+from pyllmtp.llama.devices import Device, choose_devices, cpu
+from pyllmtp.llama.native import ffi, flush_log, lib, text_of
+from pyllmtp.options import EngineOptions
+
+_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+
+
+@dataclass(frozen=True)
+class Placement:
+    devices: Sequence[Device] = ()
+    n_gpu_layers: int = -1
+    split_mode: str = "layer"
+    tensor_split: Sequence[float] = ()
+    overrides: Sequence[tuple[str, Device]] = ()  # by pattern; the first match wins
+
+    @classmethod
+    def from_options(cls, options: EngineOptions, head_layers: Sequence[int]) -> Self:
+        devices = choose_devices(options["devices"], options["rpc"])
+        split = options["tensor_split"] or ()
+        if split and (len(split) > max(1, len(devices)) or not any(split)):
+            raise InvalidOptionError(
+                f"tensor_split={split} does not suit the devices {[d.name for d in devices]}. "
+                "Give one share for each."
+            )
+        overrides = [_rule(rule, devices) for rule in options["override_tensor"] or ()]
+        layers = [*range(options["n_cpu_moe"]), *(head_layers if options["cpu_moe_draft"] else ())]
+        if options["cpu_moe"]:
+            overrides.append((_EXPERTS, cpu()))
+        elif layers:
+            overrides.append((rf"blk\.({'|'.join(map(str, layers))}){_EXPERTS}", cpu()))
+        layer_count = -1 if options["n_gpu_layers"] is None else options["n_gpu_layers"]
+        mode = options["split_mode"]
+        return cls(devices[:1] if mode == "none" else devices, layer_count, mode, split, overrides)
+
+    def for_sidecar(self, options: EngineOptions) -> Self:
+        """A head in its own file is small, so it goes to the GPU if any of the model does."""
+        overrides = [(_EXPERTS, cpu())] if options["cpu_moe_draft"] else []
+        return replace(self, n_gpu_layers=self.n_gpu_layers and -1, overrides=overrides)
+
+    def overridden(self, tensor: str) -> bool:
+        return any(re.search(pattern, tensor) for pattern, _ in self.overrides)
+
+    def check_workers(self) -> None:
+        for device in self.devices:
+            if device.lost:
+                raise DecodeError(
+                    f"The worker {device.endpoint} went away with part of the model. "
+                    "Close this engine, restart the worker, and create a new Engine."
+                )
+
+    def params(self, with_head: bool) -> tuple[Any, list[Any]]:
+        """llama.cpp's model parameters, and the arrays that they point into."""
+        params = lib.llama_model_default_params()
+        patterns = [ffi.new("char[]", pattern.encode()) for pattern, _ in self.overrides]
+        types = [lib.ggml_backend_dev_buffer_type(device.handle) for _, device in self.overrides]
+        rules = [*zip(patterns, types, strict=True), (ffi.NULL, ffi.NULL)]
+        arrays = [
+            ffi.new("ggml_backend_dev_t[]", [*(d.handle for d in self.devices), ffi.NULL]),
+            ffi.new(f"float[{lib.llama_max_devices()}]", list(self.tensor_split)),
+            ffi.new("struct llama_model_tensor_buft_override[]", rules),
+        ]
+        params.devices, params.tensor_split, params.tensor_buft_overrides = arrays
+        params.n_gpu_layers = self.n_gpu_layers
+        if self.devices:
+            params.split_mode = getattr(lib, f"LLAMA_SPLIT_MODE_{self.split_mode.upper()}")
+        params.load_mtp = with_head
+        return params, arrays + patterns
+
+    def fitted(self, path: Path, with_head: bool, context: Any, margins: Mapping[str, int]) -> Self:
+        """llama.cpp's fit, which also sets `context.n_ctx` if that is 0. It may fall short."""
+        params, _arrays = self.params(with_head)
+        split = ffi.new("float[]", lib.llama_max_devices())
+        rules = ffi.new(
+            "struct llama_model_tensor_buft_override[]", lib.llama_max_tensor_buft_overrides()
+        )
+        spare = [margins[device.name] for device in self.devices or [cpu()]]
+        pointers = ffi.addressof(params), ffi.addressof(context)
+        done = lib.mtp_fit(os.fsencode(path), *pointers, split, rules, spare)
+        flush_log(quietly=True)
+        if not done or (params.n_gpu_layers == self.n_gpu_layers and not rules[0].pattern):
+            return self
+        owners = {lib.ggml_backend_dev_buffer_type(d.handle): d for d in self.devices}
+        overrides = [(text_of(r.pattern), owners.get(r.buft, cpu())) for r in rules if r.pattern]
+        shares = list(split)[: len(self.devices)] if any(split) else self.tensor_split
+        return replace(
+            self, n_gpu_layers=params.n_gpu_layers, tensor_split=shares, overrides=overrides
+        )
+
+
+def _rule(rule: str, devices: Sequence[Device]) -> tuple[str, Device]:
+    pattern, _, name = rule.rpartition("=")
+    known = {device.name: device for device in [*devices, cpu()]}
+    if not pattern or name not in known:
+        raise InvalidOptionError(
+            f"override_tensor takes PATTERN=DEVICE, with a device from {list(known)}, not {rule!r}."
+        )
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise InvalidOptionError(
+            f"override_tensor has a bad pattern {pattern!r}: {error}."
+        ) from None
+    return pattern, known[name]

@@ -1,0 +1,101 @@
+"""Deciding the context size and the placement, and refusing what cannot fit, before any load."""
+
+import threading
+from collections import Counter, defaultdict
+from contextlib import closing
+from dataclasses import dataclass
+
+from pyllmtp.draft.vocabulary import CAPACITY
+from pyllmtp.errors import ModelLoadError
+from pyllmtp.llama import flush_log
+from pyllmtp.llama.context import model_context_params
+from pyllmtp.llama.devices import cpu
+from pyllmtp.llama.placement import Placement
+from pyllmtp.load.fallbacks import find_fallbacks
+from pyllmtp.load.parts import Parts
+from pyllmtp.load.sources import Sources
+from pyllmtp.options import MOST_DRAFTS, EngineOptions
+
+MARGIN = 1 << 30  # left free on each device, as llama-server does
+_TOKENIZER_BYTES = 400  # for each token: its text, its merges, and the maps over them
+_fitting = threading.Lock()  # llama.cpp's fit swaps the global logger
+
+
+@dataclass(frozen=True)
+class Plan:
+    placement: Placement
+    n_ctx: int
+    memory: dict[str, Counter[str]]  # by device: bytes of weights, cache, compute, head and other
+    warnings: list[str]
+
+
+def free_memory(placement: Placement) -> dict[str, int]:
+    return {device.name: device.memory()[0] for device in [*placement.devices, cpu()]}
+
+
+def make_plan(sources: Sources, options: EngineOptions) -> Plan:
+    """What was asked for if it fits, and otherwise llama.cpp's fit of what was left open."""
+    placement = Placement.from_options(options, sources.model.head_layers)
+    n_ctx = options["n_ctx"] or sources.model.number("context_length") or 4096
+    plan, free = _measure(sources, options, placement, n_ctx), free_memory(placement)
+    if all(plan.memory[name].total() + MARGIN <= free[name] for name in plan.memory.keys() & free):
+        return plan
+
+    # llama.cpp counts the model, its cache and its snapshots. The rest goes in the margins.
+    margins = {
+        name: MARGIN + plan.memory[name]["head"] + plan.memory[name]["other"] for name in free
+    }
+    margins["CPU"] += cpu().memory()[1] - free["CPU"]
+    context = model_context_params(options, n_ctx)
+    if not options["n_ctx"]:
+        context.n_ctx = 0
+    with _fitting:
+        fitted = placement.fitted(sources.model.path, sources.head_inside, context, margins)
+    if options["n_gpu_layers"] is not None:
+        fitted = placement
+    return _measure(sources, options, fitted, min(n_ctx, context.n_ctx or n_ctx))
+
+
+def why_it_cannot_fit(plan: Plan, options: EngineOptions) -> str | None:
+    for name, free in free_memory(plan.placement).items():
+        needs = plan.memory[name].copy()
+        if name == "CPU" and options["load_mode"] in ("auto", "mmap"):
+            del needs["weights"]  # they can be read from disk again
+        if needs.total() <= free or not free:  # some devices do not report their memory
+            continue
+        parts = ", ".join(f"{part} {gib(size)}" for part, size in needs.most_common() if size)
+        moves = "" if name == "CPU" else " or n_gpu_layers, set cpu_moe,"
+        return (
+            f"With n_ctx={plan.n_ctx} the model needs {gib(needs.total())} on {name} ({parts}), "
+            f"and {gib(free)} is free. Lower n_ctx{moves} or n_ubatch, set cache_type_k and "
+            "cache_type_v to q8_0, or take a smaller quantization."
+        )
+    return None
+
+
+def check_fit(plan: Plan, options: EngineOptions) -> None:
+    if problem := why_it_cannot_fit(plan, options):
+        raise ModelLoadError(problem)
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def _measure(sources: Sources, options: EngineOptions, placement: Placement, n_ctx: int) -> Plan:
+    memory: dict[str, Counter[str]] = defaultdict(Counter)
+    with closing(Parts(sources, options, placement, n_ctx, dry=True)) as parts:
+        model, head = parts.model, parts.head_context
+        for device, weights, cache, compute in parts.context.memory():
+            memory[device].update(weights=weights, cache=cache, compute=compute)
+        for device, weights, cache, compute in head.memory() if head else ():
+            memory[device]["head"] += cache + compute + (0 if sources.head_inside else weights)
+        if head and sources.head and parts.common_tokens:
+            matrix = sources.head.output_tensor
+            copies = sources.head.tensor_bytes[matrix] * CAPACITY // model.n_vocab
+            memory[head.model.tensor_devices()[matrix]]["head"] += copies
+        memory["CPU"]["head"] += 4 * model.width * parts.backlog_rows
+        memory["CPU"]["other"] += model.n_vocab * (_TOKENIZER_BYTES + 4 * (MOST_DRAFTS + 1))
+        warnings = find_fallbacks(parts, options)
+    flush_log(quietly=True)
+    return Plan(placement, n_ctx, memory, warnings)

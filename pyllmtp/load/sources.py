@@ -1,0 +1,47 @@
+"""The files of one engine: the model, and the one that holds its head."""
+
+import os
+from dataclasses import dataclass
+from typing import Self
+
+from pyllmtp.errors import ModelLoadError, MTPUnavailableError
+from pyllmtp.models.file import ModelFile
+from pyllmtp.models.locate import locate
+from pyllmtp.options import EngineOptions
+
+
+@dataclass(frozen=True)
+class Sources:
+    model: ModelFile
+    head: ModelFile | None  # the model's own file, another, or none
+
+    @property
+    def head_inside(self) -> bool:
+        return self.head is self.model
+
+    @classmethod
+    def find(cls, name: str | os.PathLike[str], options: EngineOptions) -> Self:
+        model = ModelFile.read(locate(name))
+        if not model.has_trunk:
+            raise ModelLoadError(
+                f"{model.path} holds only an MTP head. Pass it as draft_model, beside its model."
+            )
+        if options["spec_type"] not in ("auto", "draft-mtp"):
+            return cls(model, None)
+        sidecar = options["draft_model"]
+        head = ModelFile.read(locate(sidecar)) if sidecar else model
+        problem = head.why_no_head or _mismatch(model, head)
+        if problem and (sidecar or options["spec_type"] == "draft-mtp"):
+            raise MTPUnavailableError(
+                f"{head.path} cannot draft with MTP: {problem}. Use a GGUF that keeps its MTP "
+                "layer, or give this model's own head as draft_model."
+            )
+        return cls(model, None if problem else head)
+
+
+def _mismatch(model: ModelFile, head: ModelFile) -> str | None:
+    if head.architecture.removesuffix("-assistant") != model.architecture:
+        return f"it is a {head.architecture} head, and the model is {model.architecture}"
+    if head.width != model.width:
+        return f"it takes rows of {head.width}, and the model's have {model.width}"
+    return None

@@ -1,0 +1,97 @@
+// Where tensors, memory and work have really gone.
+#include "internal.h"
+
+#include "llama-context.h"
+#include "llama-ext.h"
+#include "llama-memory.h"
+#include "llama-model.h"
+
+#include <cstdio>
+#include <cstring>
+#include <sstream>
+
+using namespace pyllmtp;
+
+namespace {
+
+struct Report {
+    std::ostringstream text;
+    template <class... Fields> void line(const Fields &...fields) {
+        const char *separator = "";
+        ((text << std::exchange(separator, "\t") << fields), ...);
+        text << '\n';
+    }
+};
+
+template <class Write> const char *report(Write write) {
+    return guarded([&] {
+        thread_local std::string kept;
+        Report lines;
+        write(lines);
+        return (kept = lines.text.str()).c_str();
+    });
+}
+
+const char *device_of(ggml_backend_buffer_type_t type) {
+    ggml_backend_dev_t device = ggml_backend_buft_get_device(type);
+    return device && !ggml_backend_buft_is_host(type) ? ggml_backend_dev_name(device) : "CPU";
+}
+
+} // namespace
+
+const char *mtp_report_features() {
+    return report([](Report &out) {
+        for (size_t i = 0; i < ggml_backend_reg_count(); i++) {
+            ggml_backend_reg_t backend = ggml_backend_reg_get(i);
+            const auto features = reinterpret_cast<ggml_backend_get_features_t>(
+                ggml_backend_reg_get_proc_address(backend, "ggml_backend_get_features"));
+            out.line(ggml_backend_reg_name(backend), "", "");
+            for (auto *f = features ? features(backend) : nullptr; f && f->name; f++)
+                out.line(ggml_backend_reg_name(backend), f->name, f->value);
+        }
+    });
+}
+
+const char *mtp_report_tensors(mtp_model *model) {
+    return report([&](Report &out) {
+        for (const auto &[name, tensor] : model->llama->tensors_by_name)
+            if (tensor->buffer)
+                out.line(name, device_of(ggml_backend_buffer_get_type(tensor->buffer)));
+    });
+}
+
+const char *mtp_report_memory(mtp_context *context) {
+    return report([&](Report &out) {
+        for (const auto &[type, used] : llama_get_memory_breakdown(context->llama.get()))
+            out.line(device_of(type), used.model, used.context, used.compute);
+    });
+}
+
+// One token, since larger batches may be sent to a GPU or a slower kernel on purpose.
+const char *mtp_report_operations(mtp_context *context) {
+    return report([&](Report &out) {
+        llama_context &llama = *context->llama;
+        const llama_model &model = *context->model->llama;
+        const auto memory = llama.get_memory() ? llama.get_memory()->init_full() : nullptr;
+        ggml_cgraph *graph = require(llama.graph_reserve(1, 1, 1, memory.get(), true), "");
+        const auto line = [&](const char *operation, const char *weights, int layer,
+                              ggml_tensor *node) {
+            ggml_backend_t backend = ggml_backend_sched_get_tensor_backend(llama.get_sched(), node);
+            if (backend)
+                out.line(
+                    operation, weights,
+                    ggml_backend_dev_name(layer < 0 ? model.dev_output() : model.dev_layer(layer)),
+                    ggml_backend_dev_name(ggml_backend_get_device(backend)));
+        };
+        for (const auto &fused : llama.get_gf_res_reserve()->get_fused_nodes())
+            if (fused.il >= 0) line(ggml_op_name(fused.tensor->op), "", fused.il, fused.tensor);
+        for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
+            ggml_tensor *node = ggml_graph_node(graph, i);
+            if (node->op != GGML_OP_MUL_MAT && node->op != GGML_OP_MUL_MAT_ID) continue;
+            const char *name = node->src[0]->name;
+            int layer = -1;
+            std::sscanf(name, "blk.%d.", &layer);
+            if (model.get_tensor(name)) line(ggml_type_name(node->src[0]->type), name, layer, node);
+        }
+    });
+}
