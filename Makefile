@@ -1,15 +1,20 @@
 # Every target sets up what it needs, in .venv and build/.
 PYTHON ?= python3
-VENV := .venv
-BIN := $(VENV)/bin
+BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-LLAMA_SERVER ?= build/llama-server/bin/llama-server
-export LLAMA_SERVER
-CXX_SOURCES := $(wildcard pyllmtp/native/*.cpp pyllmtp/native/*.h pyllmtp/native/kernels/*)
-NATIVE_SOURCES := $(CXX_SOURCES) $(wildcard pyllmtp/native/*.*) $(wildcard vendor/*.*)
+# Each set of flags gets its own build folder, so that a change of flags always takes effect.
+PEER_ARGS ?= $(CMAKE_ARGS)
+key = $(firstword $(shell echo '$(1)' | cksum))
+ENGINE := engine-$(call key,$(CMAKE_ARGS))
+PEER := build/llama-server-$(call key,$(PEER_ARGS))
+LLAMA_SERVER ?= $(PEER)/bin/llama-server
+export CMAKE_ARGS LLAMA_SERVER
 
-.PHONY: demo test lint bench install llama-server
+CXX_SOURCES := $(wildcard pyllmtp/native/*.cpp pyllmtp/native/*.h pyllmtp/native/kernels/*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard vendor/*.* pyllmtp/native/*.*) $(CXX_SOURCES)
+
+.PHONY: demo test test-vulkan bench lint install llama-server
 
 demo: install
 	$(BIN)/pyllmtp demo
@@ -17,8 +22,13 @@ demo: install
 test: install llama-server
 	$(BIN)/pytest $(ARGS)
 
+# ggml uses Mesa's software device only when it is named.
+test-vulkan:
+	GGML_VK_VISIBLE_DEVICES=0 REQUIRE_GPU=1 $(MAKE) test \
+		CMAKE_ARGS='$(sort -DGGML_VULKAN=ON $(CMAKE_ARGS))' ARGS='tests/devices $(ARGS)'
+
 bench: install llama-server
-	$(BIN)/pytest tests/benchmarks/*_race.py $(ARGS)
+	$(BIN)/pytest -o python_files='*_race.py' $(or $(ARGS),tests/benchmarks)
 
 lint: install
 	$(BIN)/ruff check .
@@ -27,24 +37,25 @@ lint: install
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
-install: $(VENV)/installed
+install: .venv/$(ENGINE)
 llama-server: $(LLAMA_SERVER)
 
-$(VENV)/ready:
-	$(PYTHON) -m venv $(VENV)
+.venv/ready:
+	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade pip scikit-build-core cffi setuptools cmake ninja
 	touch $@
 
-$(VENV)/installed: $(VENV)/ready pyproject.toml CMakeLists.txt $(NATIVE_SOURCES)
+.venv/$(ENGINE): .venv/ready $(BUILD_INPUTS)
 	@echo "Compiling llama.cpp. The first time takes about six minutes on two cores."
-	$(BIN)/pip install --quiet --no-build-isolation -C build-dir=build/engine --editable ".[dev]"
+	rm -f .venv/engine-*
+	$(BIN)/pip install --quiet --no-build-isolation -C build-dir=build/$(ENGINE) --editable ".[dev]"
 	touch $@
 
-# The peer of the parity tests and the benchmarks: the same pin, with its own default settings.
-build/llama-server/bin/llama-server: vendor/pin.txt | $(VENV)/ready
-	$(BIN)/cmake -S "$$($(BIN)/python vendor/obtain.py)" -B build/llama-server -G Ninja --log-level=WARNING \
+# The peer of the parity tests and the races: the same pin, with llama.cpp's own defaults.
+$(PEER)/bin/llama-server: vendor/pin.txt | .venv/ready
+	$(BIN)/cmake -S "$$($(BIN)/python vendor/obtain.py)" -B $(PEER) -G Ninja --log-level=WARNING \
 		-DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=OFF -DLLAMA_OPENSSL=OFF \
 		-DLLAMA_SUBPROCESS=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
-		-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF $(CMAKE_ARGS)
-	$(BIN)/cmake --build build/llama-server --target llama-server
+		-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DGGML_RPC=ON $(PEER_ARGS)
+	$(BIN)/cmake --build $(PEER) --target llama-server
 	touch $@

@@ -5,7 +5,7 @@ import pytest
 from pyllmtp import Engine
 from pyllmtp.llama import kernel_sets
 from pyllmtp.models.demo import demo_model
-from tests.makers import synthetic
+from tests.makers import families, made, synthetic
 
 PROMPT = "The old lighthouse keeper had one rule, and it was this:"
 MODELS = {
@@ -16,12 +16,18 @@ MODELS = {
     "headless": functools.partial(synthetic, heads=0),
     "demo": demo_model,
 }
+FAMILIES = {  # a model, and its head if that is another file
+    "sidecar": lambda: (synthetic(only="trunk"), synthetic(only="head")),
+    "chained": lambda: (made(families.write_step35), None),
+    "gemma4": lambda: (made(families.write_gemma4), made(families.write_gemma4_assistant)),
+    "qwen3next": lambda: (made(families.write_qwen3next), None),
+}
 needs_our_kernels = pytest.mark.skipif(not kernel_sets(), reason="this CPU runs ggml's kernels")
 
 
 def load(model="tiny", **options):
     path = MODELS[model]() if isinstance(model, str) else model
-    return Engine(path, **{"n_ctx": 1024, "n_threads": 2} | options)
+    return Engine(path, **{"n_ctx": 1024, "n_threads": 2, "devices": "none"} | options)
 
 
 @pytest.fixture(scope="module")

@@ -17,10 +17,17 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def llama_server():
-    path = ROOT / os.environ.get("LLAMA_SERVER", "build/llama-server/bin/llama-server")
-    if not path.exists():
-        pytest.fail(f"{path} is missing. Build it with `make llama-server`, or set LLAMA_SERVER.")
-    return path
+    if named := os.environ.get("LLAMA_SERVER"):
+        return ROOT / named
+    if built := list(ROOT.glob("build/llama-server-*/bin/llama-server")):
+        return max(built, key=os.path.getmtime)
+    return pytest.fail("Build the peer with `make llama-server`, or set LLAMA_SERVER.")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def mtp_flags(depth):
@@ -34,9 +41,7 @@ def peak_memory_mb(pid):
 
 class Peer:
     def __init__(self, model, *flags, binary=None):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port()
         self._url = f"http://127.0.0.1:{port}"
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (it lives as long as the peer)
         place = ["-m", model, "--host", "127.0.0.1", "--port", port, "-np", 1]

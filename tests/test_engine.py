@@ -14,6 +14,7 @@ import pyllmtp
 from pyllmtp import Engine
 from pyllmtp.llama.context import Context
 from pyllmtp.llama.model import Model
+from pyllmtp.llama.placement import Placement
 from pyllmtp.options import CacheType, EngineOptions, resolve
 from tests.conftest import PROMPT, load, needs_our_kernels
 from tests.makers import synthetic
@@ -131,12 +132,6 @@ def test_cache_types(kind, log):
         ({"n_batch": 96, "n_ubatch": 48}, r"n_batch += 96\n.*n_ubatch += 48"),
         ({"load_mode": "mmap"}, "load_mode = mmap"),
         ({"load_mode": "none"}, "load_mode = none"),
-        ({"cpu_moe": True}, r"blk\.3\.ffn_up_exps.* overridden"),
-        (
-            {"n_cpu_moe": 2},
-            r"blk\.1\.ffn_up_exps.* overridden(?!(.|\n)*blk\.2\.ffn_up_exps.* over)",
-        ),
-        ({"cpu_moe_draft": True}, r"blk\.4\.ffn_up_exps.* overridden"),
     ],
     ids=str,
 )
@@ -203,7 +198,7 @@ def test_ctrl_c_stops_a_load():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        Model(synthetic(), resolve(EngineOptions, {}), on_progress=interrupt)
+        Model(synthetic(), resolve(EngineOptions, {}), Placement(), on_progress=interrupt)
 
 
 def test_use_after_close():

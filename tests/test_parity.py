@@ -8,15 +8,19 @@ from tests.peer import Peer, mtp_flags
 AS_LLAMA_SERVER = {"kernels": "stock", "draft_vocab": None, "draft_window": None, "adaptive": False}
 
 
-def assert_parity(path, depth, flags=(), **options):
+def assert_parity(path, depth, flags=(), replays=False, **options):
     with load(path, n_max=depth, **AS_LLAMA_SERVER | options) as engine:
         prompt = engine.tokenize(PROMPT)
         ours = engine.generate(prompt, max_tokens=64, temperature=0, ignore_eos=True)
+    flags = flags if "-dev" in flags else [*flags, "-dev", "none"]
     with Peer(path, "-c", 1024, "-t", 2, *mtp_flags(depth), *flags) as peer:
         theirs = peer.complete(prompt, 64, ignore_eos=True)
     assert ours.token_ids == theirs["tokens"]
     accepted = theirs["timings"].get("draft_n_accepted", 0)
-    assert abs(ours.stats.accepted - accepted) <= depth
+    if replays:  # llama-server's replay writes a token too, so fewer of its tokens are drafts
+        assert ours.stats.accepted >= accepted
+    else:
+        assert abs(ours.stats.accepted - accepted) <= depth
     assert accepted >= 10 or not depth
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from pyllmtp.draft.lookup import Lookup, Match
 from pyllmtp.llama import kernel_sets
+from pyllmtp.llama.lookup import Lookup, Match
 from tests.conftest import PROMPT, load, needs_our_kernels
 
 pytestmark = needs_our_kernels

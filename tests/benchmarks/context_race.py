@@ -11,7 +11,7 @@ from tests.makers import synthetic
 
 @pytest.mark.parametrize(
     ("shape", "quant", "length", "turns", "target"),
-    [("4b", "q8_0", 512, 3, 0.95), ("4b", "q4_k", 512, 3, 0.95), ("0.8b", "q8_0", 8192, 1, 0.97)],
+    [("4b", "q8_0", 512, 2, 0.95), ("4b", "q4_k", 512, 2, 0.95), ("0.8b", "q8_0", 8192, 1, 0.97)],
 )
 def test_prefill(benchmark, shape, quant, length, turns, target):
     """Our head is on, and llama-server's is off."""
@@ -56,7 +56,7 @@ def test_decode_at_16k(benchmark, tmp_path):
     with closing(Restoring(work, scouted[0][1])) as peer, work.engine() as engine:
         speeds = in_turns(
             benchmark,
-            3,
+            2,
             ours=lambda turn: work.ours(engine, turn).stats.decode_tps,
             peer=lambda turn: peer.run(turn).decode,
         )

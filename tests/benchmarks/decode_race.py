@@ -64,15 +64,20 @@ def test_decode(benchmark, kind, shape, quant, temperature, target):
     assert speed_up >= target
 
 
-@pytest.mark.parametrize("temperature", [0, 0.6])
-def test_decode_27b(benchmark, temperature):
+def test_decode_27b(benchmark):
     """Two copies of this model do not fit in 24 GB, so each side runs once, alone."""
-    work = Work(synthetic("27b", "q4_k"), TOKENS["27b"], temperature)
-    scouted = scout(LlamaServer, work, LlamaServer.settings(work, depths=(0, 3)))
-    with work.engine() as engine:
-        ours = in_turns(benchmark, 1, ours=lambda _: work.ours(engine, 0).stats.decode_tps)["ours"]
-    benchmark.extra_info["scouted"] = scouted
-    assert ratio(benchmark, "over llama-server", ours, [scouted[0][0]]) >= 2.0
+    model = synthetic("27b", "q4_k")
+    works = {f"at {t}": Work(model, TOKENS["27b"], t, prompt_tokens=8) for t in (0, 0.6)}
+    sampled, theirs = works["at 0.6"], {name: [] for name in works}
+    for flags in LlamaServer.settings(sampled, depths=(0, 2, 3)):
+        with closing(LlamaServer(sampled, flags)) as peer:
+            for name, peer.work in works.items():
+                theirs[name].append(round(peer.run(0).decode, 2))
+    benchmark.extra_info["llama-server at depths 0, 2, 3"] = theirs
+    with sampled.engine() as engine:
+        runs = {n: lambda _, w=w: w.ours(engine, 0).stats.decode_tps for n, w in works.items()}
+        ours = in_turns(benchmark, 1, **runs)
+    assert min(ratio(benchmark, name, ours[name], [max(theirs[name])]) for name in works) >= 2.0
 
 
 @pytest.mark.parametrize(

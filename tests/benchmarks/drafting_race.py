@@ -133,7 +133,7 @@ def test_pythons_own_time(benchmark, monkeypatch):
 @pytest.mark.parametrize("quant", ["q8_0", "q4_k"])
 def test_verifying_four_tokens(benchmark, quant):
     with Work(synthetic("4b", quant), 0).engine() as engine:
-        target = engine._scheduler._target._context
+        target = engine._parts.context
         target.remove(0, 0)
         position = 0
 

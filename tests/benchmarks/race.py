@@ -4,8 +4,9 @@ import os
 import random
 import re
 import statistics
+import time
 import urllib.error
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -90,11 +91,15 @@ class IkServer(LlamaServer):
         return [["--spec-type", f"mtp:n_max={n},p_min=0.0"] if n else [] for n in depths]
 
     def complete(self, prompt, tokens, **request):
-        try:
-            return super().complete(prompt, tokens, **request)
-        except urllib.error.HTTPError:  # it refuses to send gibberish, but logs the timings
-            rates = re.findall(r"eval time = .*?([\d.]+) tokens per second", self.peer.log())
-            return Speed(*map(float, rates[-2:]))
+        """It may refuse to send gibberish, so its timings are read from its log."""
+        seen = len(self.peer.log())
+        with suppress(urllib.error.HTTPError):
+            self.peer.complete(prompt, tokens, **request)
+        time.sleep(0.5)
+        times = re.findall(r"eval time = +([\d.]+) ms / +(\d+) tokens", self.peer.log()[seen:])
+        (prompt_ms, read), (decode_ms, written) = (map(float, pair) for pair in times)
+        assert written == tokens
+        return Speed(1000 * read / prompt_ms, 1000 * (written - 1) / decode_ms)
 
 
 def scout(kind, work, settings):

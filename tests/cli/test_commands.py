@@ -1,4 +1,5 @@
 import io
+import json
 import subprocess
 import sys
 
@@ -6,7 +7,9 @@ import pytest
 
 from pyllmtp.cli import main
 from pyllmtp.cli.terminal import read_text
+from pyllmtp.llama import kernel_sets
 from pyllmtp.models.demo import demo_model
+from tests.makers import synthetic
 
 QUESTION = "What is the capital of France?"
 
@@ -66,3 +69,19 @@ def test_demo(tmp_path):
     out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     assert out.count("def is_prime") >= 2
     assert "accepted" in out and "x the speed" in out
+
+
+def test_doctor(capsys):
+    assert main(["doctor", "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert facts["kernels"] == [*kernel_sets(), "stock"][0]
+    assert facts["kernels"] == "stock" or facts["backends"]["CPU"]["AVX2"] == "1"
+    assert all(0 < d["free_bytes"] <= d["total_bytes"] for d in facts["devices"])
+    assert main(["doctor"]) == 0
+    assert "GiB free of" in capsys.readouterr().out
+
+
+def test_inspect_says_why_there_is_no_head(capsys):
+    assert main(["inspect", str(synthetic(only="trunk")), "-c", "4096"]) == 0
+    out = capsys.readouterr().out
+    assert "none: the tensors of its MTP layer were left out" in out and "GiB" in out

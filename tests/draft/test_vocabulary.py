@@ -10,7 +10,7 @@ class Rows(dict):
 
 def test_new_tokens_replace_the_oldest():
     rows = Rows()
-    vocabulary = DraftVocabulary(rows, 100, tolerance=0.2)
+    vocabulary = DraftVocabulary(rows, tolerance=0.2)
     assert vocabulary.learn([3, 50, 51, 50, 52]) == 3
     assert vocabulary.learn([51, 60, 61, 62]) == 3
     assert sorted(rows.values()) == [52, 60, 61, 62]
@@ -19,7 +19,7 @@ def test_new_tokens_replace_the_oldest():
 
 
 def test_it_widens_while_the_text_escapes_it():
-    vocabulary = DraftVocabulary(Rows(), 1000, tolerance=0.2)
+    vocabulary = DraftVocabulary(Rows(), tolerance=0.2)
     for token in range(100, 200):
         vocabulary.follow([1, 2, 3, 4, 5, 6, 7, 8, 9, token])
     assert not vocabulary.too_narrow

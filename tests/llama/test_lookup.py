@@ -1,6 +1,6 @@
 import random
 
-from pyllmtp.draft.lookup import NO_MATCH, Lookup
+from pyllmtp.llama.lookup import NO_MATCH, Lookup
 from tests.conftest import load
 
 
@@ -34,7 +34,7 @@ def test_how_the_text_arrives_does_not_matter():
 
 
 def test_memory_is_bounded_and_recent_text_survives():
-    lookup = index(range(1, 9000), capacity=1024)
+    lookup = index(range(1, 9000), capacity_bits=10)
     lookup.extend([100, 101, 102])
     assert lookup.find(2) == NO_MATCH
     lookup.extend([8800, 8801, 8802])

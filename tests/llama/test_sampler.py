@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pyllmtp.llama.model import Model
+from pyllmtp.llama.placement import Placement
 from pyllmtp.llama.sampler import Sampler
 from pyllmtp.options import EngineOptions, RequestOptions, resolve
 from tests.makers import synthetic
@@ -15,7 +16,7 @@ OPEN = {"temperature": 1, "top_k": 8, "top_p": 1, "min_p": 0, "seed": 0}
 
 @pytest.fixture(scope="module")
 def model():
-    model = Model(synthetic(), resolve(EngineOptions, {}))
+    model = Model(synthetic(), resolve(EngineOptions, {}), Placement())
     yield model
     model.close()
 
@@ -56,11 +57,9 @@ def test_the_draw_has_the_models_distribution(model, logits, request_, kept):
 def test_a_perfect_head_guesses_every_draw(model, logits):
     one = sampler(model, seed=11)
     for position in range(200):
-        trimmed = one.guess(LOGITS, np.array(TOKENS, np.int32), position)
-        assert (
-            trimmed.token == one.guess(logits, None, position).token == one.draw(logits, position)
-        )
-    assert trimmed.confidence == pytest.approx(np.exp(LOGITS[0]) / np.exp(LOGITS).sum())
+        guess = one.guess(logits, position)
+        assert guess.token == one.draw(logits, position)
+    assert guess.confidence == pytest.approx(np.exp(LOGITS[0]) / np.exp(LOGITS).sum())
 
 
 def test_requests_with_no_seed_differ(model, logits):

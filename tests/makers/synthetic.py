@@ -205,9 +205,10 @@ def start_file(path, architecture, s, heads, llama_cpp, **splitting):
     return w
 
 
-def add_qwen_keys(w, s):
+def add_qwen_keys(w, s, sections=True):
     w.add_rope_dimension_count(s.head_dim // 4)
-    w.add_rope_dimension_sections([11, 11, 10, 0] if s.head_dim == 256 else [3, 3, 2, 0])
+    if sections:
+        w.add_rope_dimension_sections([11, 11, 10, 0] if s.head_dim == 256 else [3, 3, 2, 0])
     w.add_ssm_conv_kernel(4)
     w.add_ssm_state_size(s.state_dim)
     w.add_ssm_group_count(s.key_heads)

@@ -1,0 +1,50 @@
+"""The share of next tokens that the head's vocabulary holds, on real text in Qwen's tokens."""
+
+import argparse
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from pyllmtp import Engine
+from pyllmtp.draft.vocabulary import CAPACITY, COMMON, DraftVocabulary
+from tests.makers import synthetic
+
+FORTUNES = Path("/usr/share/games/fortunes")  # Debian's fortunes-zh and fortunes-ru
+TEXTS = {
+    "Chinese": FORTUNES / "chinese",
+    "Russian": FORTUNES / "ru/knowledge",
+    "code": Path(argparse.__file__),
+}
+PROMPT, ANSWER = 200, 1000
+
+
+@pytest.mark.parametrize("language", TEXTS)
+def test_share_held(benchmark, language):
+    if not TEXTS[language].exists():
+        pytest.skip("install the packages fortunes-zh and fortunes-ru")
+    text = re.sub(r"\x1b\[[\d;]*m", "", TEXTS[language].read_text("utf-8")[:200_000])
+    with Engine(synthetic(), n_ctx=256) as engine:
+        tokens = engine.tokenize(text)[: 10 * (PROMPT + ANSWER)]
+    with Engine(synthetic("4b"), n_ctx=256, spec_type="none") as engine:
+        tolerance = 2 * engine._file.output_share
+    rows = SimpleNamespace(common=COMMON, capacity=CAPACITY, put=lambda *_: 0, clear=lambda: 0)
+
+    def shares(keep):
+        vocabulary, held, whole, scored = DraftVocabulary(rows, tolerance), 0, 0, 0
+        for start in range(0, len(tokens), PROMPT + ANSWER):
+            if not keep:
+                vocabulary.forget()
+            vocabulary.learn(tokens[start : start + PROMPT])
+            for token in tokens[start + PROMPT : start + PROMPT + ANSWER]:
+                held, whole = held + vocabulary.holds(token), whole + vocabulary.too_narrow
+                scored += vocabulary.holds(token) or vocabulary.too_narrow
+                vocabulary.follow([token])
+        counts = {"trimmed": held, "on the whole head": whole, "in all": scored}
+        return {name: f"{count / (10 * ANSWER):.1%}" for name, count in counts.items()}
+
+    benchmark.extra_info["fixed list"] = f"{sum(t < COMMON for t in tokens) / len(tokens):.1%}"
+    benchmark.extra_info["first request"] = first = shares(keep=False)
+    benchmark.extra_info["ten requests"] = benchmark.pedantic(shares, args=[True])
+    assert float(first["in all"].rstrip("%")) > 75

@@ -1,0 +1,134 @@
+"""The whole loop on a device: an RPC worker, and each GPU that this build sees."""
+
+from itertools import cycle, islice
+
+import pytest
+
+from pyllmtp import PlacementWarning
+from pyllmtp.decode.depth import Choice, DepthPolicy
+from pyllmtp.llama.context import Context
+from tests.conftest import FAMILIES, MODELS, PROMPT, load
+from tests.makers import synthetic
+from tests.test_parity import assert_parity
+
+Q8_CACHES = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
+SETUPS = {
+    "full": ("tiny", {}, []),
+    "partial": ("tiny", {"n_gpu_layers": 4}, ["-ngl", 4]),
+    "cpu_moe": ("tiny-moe", {"cpu_moe": True}, ["--cpu-moe"]),
+    "q8_0": ("tiny", Q8_CACHES, ["-ctk", "q8_0", "-ctv", "q8_0"]),
+}
+GREEDY = {"max_tokens": 32, "temperature": 0, "logprobs": 2, "adaptive": False}
+NEAR_TIE = 0.25  # in log-probability; back ends quantize activations differently
+
+
+def assert_same_until_a_near_tie(got, reference):
+    for ours, theirs in zip(got.logprobs, reference.logprobs, strict=True):
+        if ours.token_id != theirs.token_id:
+            assert theirs.logprob - theirs.top.get(ours.token_id, -99) < NEAR_TIE
+            return
+        assert ours.logprob == pytest.approx(theirs.logprob, abs=NEAR_TIE)
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_parity(device, setup):
+    model, options, flags = SETUPS[setup]
+    assert_parity(MODELS[model](), 3, [*device[1], *flags], **device[0], **options)
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_the_cpus_tokens_through_every_kind_of_rollback(device, setup):
+    model, options, _ = SETUPS[setup]
+    with load(model, **options | {"devices": "none", "n_gpu_layers": None}) as engine:
+        reference = engine.generate(PROMPT, n_max=3, **GREEDY)
+    with load(model, **device[0], **options) as engine:
+        runs = [engine.generate(PROMPT, n_max=n, cache_prompt=False, **GREEDY) for n in (0, 3, 7)]
+    for run in runs:
+        assert_same_until_a_near_tie(run, reference)
+    assert runs[1].stats.acceptance_length > 2 < runs[2].stats.acceptance_length
+
+
+def test_rows_stay_on_the_device_unless_the_head_is_skipped(device, monkeypatch):
+    fetch, fetches = Context.fetch, []
+    monkeypatch.setattr(Context, "fetch", lambda *a: fetches.append(1) or fetch(*a))
+    with load(**device[0]) as engine:
+        assert engine._parts.context.rows_on_device and engine._parts.head_context.rows_on_device
+        stream = engine.stream(PROMPT, **GREEDY)
+        next(stream)
+        fetches.clear()
+        assert list(stream)[-1].stats.acceptance_length > 2
+        assert not fetches
+
+        def choose(_, head, limit, *__):
+            return Choice("head", len([*islice(head, min(limit, next(depths)))]))
+
+        depths = cycle([2, 0, 0])
+        monkeypatch.setattr(DepthPolicy, "choose", choose)
+        stats = engine.generate(PROMPT, **GREEDY | {"adaptive": True}).stats
+        assert fetches and stats.acceptance_rate > 0.5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_turns_with_partial_offload_and_a_q8_0_cache(device, family):
+    model, head = FAMILIES[family]()
+
+    def turns(**placement):
+        with load(model, draft_model=head, **Q8_CACHES, **placement) as engine:
+            return [engine.generate(PROMPT * n, **GREEDY | {"max_tokens": 16}) for n in (1, 2)]
+
+    offloaded = turns(**device[0], n_gpu_layers=2 if head else 5)
+    for got, reference in zip(offloaded, turns(devices="none"), strict=True):
+        assert_same_until_a_near_tie(got, reference)
+        assert got.stats.accepted
+
+
+def offloaded_layers(tensors, part):
+    names = (name for name, place in tensors.items() if part in name and place != "CPU")
+    return sorted({int(name.split(".")[1]) for name in names})
+
+
+@pytest.mark.parametrize(
+    ("options", "blocks", "experts"),
+    [
+        ({}, [0, 1, 2, 3, 4], [0, 1, 2, 3, 4]),
+        ({"n_gpu_layers": 3}, [3, 4], [3, 4]),
+        ({"cpu_moe": True}, [0, 1, 2, 3, 4], []),
+        ({"n_cpu_moe": 2}, [0, 1, 2, 3, 4], [2, 3, 4]),
+        ({"cpu_moe_draft": True}, [0, 1, 2, 3, 4], [0, 1, 2, 3]),
+        ({"override_tensor": r"blk\.[13]\..*exps=CPU"}, [0, 1, 2, 3, 4], [0, 2, 4]),
+    ],
+    ids=str,
+)
+def test_where_tensors_land(device, options, blocks, experts):
+    with load("tiny-moe", **device[0], **options) as engine:
+        tensors = engine.tensor_devices()
+    assert offloaded_layers(tensors, "shexp") == blocks
+    assert offloaded_layers(tensors, "_exps") == experts
+
+
+def test_cpu_moe_draft_with_a_head_in_its_own_file(device):
+    model, head = synthetic("tiny-moe", only="trunk"), synthetic("tiny-moe", only="head")
+    with load(model, draft_model=head, cpu_moe_draft=True, **device[0]) as engine:
+        assert offloaded_layers(engine.tensor_devices(), "_exps") == [0, 1, 2, 3]
+        tensors = engine._parts.head_context.model.tensor_devices()
+        assert (offloaded_layers(tensors, "shexp"), offloaded_layers(tensors, "_exps")) == ([4], [])
+
+
+def test_the_expert_cache(device):
+    results = []
+    for size in 0, 16:
+        with load("tiny-moe", cpu_moe=True, moe_cache_mib=size, **device[0]) as engine:
+            cached = sum(m.cache for m in engine._parts.context.memory() if m.device != "CPU")
+            results.append((cached, engine.generate(PROMPT, **GREEDY | {"max_tokens": 12})))
+    assert results[1][0] - results[0][0] > 2**20
+    assert_same_until_a_near_tie(results[1][1], results[0][1])
+
+
+@pytest.mark.parametrize(
+    ("flash_attn", "warning"), [(True, "Attention runs on the CPU"), ("auto", "attention is off")]
+)
+def test_attention_that_vulkan_lacks_is_reported(device, flash_attn, warning):
+    if not device[0]["devices"].startswith("Vulkan"):
+        pytest.skip("only Vulkan refuses a bf16 K cache beside an f16 V cache")
+    with pytest.warns(PlacementWarning, match=f"{warning}.*bf16-f16.*cache_type_k"):
+        load(cache_type_k="bf16", flash_attn=flash_attn, **device[0]).close()

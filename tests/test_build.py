@@ -1,0 +1,64 @@
+"""The configure step refuses a back end whose toolkit is missing or too old, and says why."""
+
+import subprocess
+import sys
+import sysconfig
+import tomllib
+
+import pytest
+
+from tests.makers import ROOT
+
+
+def configure(tmp_path, monkeypatch, *flags):
+    """CMake's output on a machine with no toolkit but those under `tmp_path`."""
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    hidden = [f"-DCMAKE_FIND_ROOT_PATH={tmp_path}", "-DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"]
+    hidden += [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("CUDAToolkit", "Vulkan")]
+    hidden += [
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-DPython_INCLUDE_DIR={sysconfig.get_path('include')}",
+    ]
+    # A tree that does not exist stops the run just after the toolkit checks.
+    command = ["cmake", "-S", ROOT, "-B", tmp_path / "build", "-DPYLLMTP_LLAMA_DIR=/absent"]
+    run = subprocess.run([*command, *hidden, *flags], capture_output=True, text=True)
+    assert run.returncode
+    return " ".join(run.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-DGGML_CUDA=ON"], "there is no CUDA toolkit. Install it"),
+        (["-DGGML_HIP=ON"], "there is no ROCm. Install ROCm 6.3"),
+        (["-DGGML_VULKAN=ON"], "Install the Vulkan SDK"),
+        (["-DGGML_HIPBLAS=ON"], "no such flag. Use GGML_CUDA, GGML_HIP"),
+        (["-DGGML_CUDA=ON", "-DGGML_HIP=ON"], "PYLLMTP_PORTABLE=ON"),
+        ([], "/absent is not a llama.cpp tree"),
+    ],
+)
+def test_a_missing_toolkit(tmp_path, monkeypatch, flags, message):
+    assert message in configure(tmp_path, monkeypatch, *flags)
+
+
+@pytest.mark.parametrize(
+    ("version", "libraries", "message"),
+    [
+        ((5, 2), ["hipblas", "rocblas"], "ROCm 5.2 is too old"),
+        ((6, 4), ["hipblas"], "Install its rocblas-dev"),
+        ((7, 10), ["hipblas", "rocblas"], "/absent is not a llama.cpp tree"),
+    ],
+)
+def test_rocm_versions(tmp_path, monkeypatch, version, libraries, message):
+    defines = "#define HIP_VERSION_MAJOR {}\n#define HIP_VERSION_MINOR {}\n".format(*version)
+    for name in "hip/hip_version", *(f"{library}/{library}" for library in libraries):
+        header = tmp_path / f"include/{name}.h"
+        header.parent.mkdir(parents=True)
+        header.write_text(defines)
+    assert message in configure(tmp_path, monkeypatch, "-DGGML_HIP=ON")
+
+
+def test_an_install_never_finds_an_earlier_build():
+    """With no build-dir, scikit-build-core configures each install in a new temporary folder."""
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["scikit-build"]
+    assert "build-dir" not in settings
