@@ -2,6 +2,7 @@ import _thread
 import gc
 import logging
 import re
+import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -176,6 +177,7 @@ def test_streams_left_half_way(tiny):
 
 
 def test_ctrl_c_stops_a_prefill_within_a_batch(monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with load(n_ubatch=32) as engine:
         expected = engine.generate(PROMPT, **FIXED).token_ids
         decode, batches = Context.decode, []

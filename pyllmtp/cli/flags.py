@@ -32,6 +32,8 @@ def add_flags(parser: argparse.ArgumentParser, kind: type, title: str) -> None:
             how = {"action": argparse.BooleanOptionalAction if option.default else "store_true"}
         elif name == "stop":
             how = {"action": "append", "metavar": "TEXT"}
+        elif name == "override_tensor":
+            how = {"action": "extend", "metavar": "RULES", "type": lambda text: text.split(",")}
         elif name == "logit_bias":
             how = {"action": "append", "metavar": "ID(+/-)BIAS", "type": _bias}
         default = "" if option.default in (None, False) else f" Default: {option.default}."

@@ -114,7 +114,11 @@ class DepthPolicy:
         """Step while a longer draft looks worth its time, at `rate` tokens a second."""
         best = 0
         for step, confidence in zip(range(len(chances)), head, strict=False):
-            chances[step] = self._head.chance(_sureness(confidence), step)
+            usual, chances[step] = chances[step], self._head.chance(_sureness(confidence), step)
+            if step < self._depth and chances[step] >= usual and best == step:
+                best += 1  # no worse than what the depth was chosen for
+                if best < self._depth or best == len(chances):
+                    continue
             profits = []
             for k, (tokens, cost) in enumerate(self._outlook(chances, seconds)):
                 changes = 0 if k == self._depth else 1 + (k != self._last_length)  # and back

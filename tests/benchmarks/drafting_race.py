@@ -3,14 +3,13 @@
 import inspect
 import sched
 import statistics
-from collections import Counter
 from contextlib import closing
 from time import perf_counter
 
 import pytest
 
 from pyllmtp import Engine
-from pyllmtp.llama import context, matrix, model, native, sampler
+from pyllmtp.llama import context, lookup, matrix, model, native, sampler
 from pyllmtp.models.demo import cache_folder, converted, demo_model
 from tests.benchmarks.race import LlamaServer, Work, in_turns, ratio, scout
 from tests.makers import synthetic
@@ -93,11 +92,11 @@ def test_rewriting_a_file(benchmark):
 
 
 class TimedCalls:
-    """Stands in for the native library, and adds up the time inside each of its functions."""
+    """Stands in for the native library, and adds up the time inside its functions."""
 
     def __init__(self, monkeypatch):
-        self.seconds = Counter()
-        for module in context, matrix, model, sampler:
+        self.seconds = 0.0
+        for module in context, lookup, matrix, model, sampler:
             monkeypatch.setattr(module, "lib", self)
 
     def __getattr__(self, name):
@@ -106,25 +105,27 @@ class TimedCalls:
         def timed(*arguments):
             started = perf_counter()
             result = member(*arguments)
-            self.seconds[name] += perf_counter() - started
+            self.seconds += perf_counter() - started
             return result
 
         setattr(self, name, timed if callable(member) else member)
         return getattr(self, name)
 
 
-def test_pythons_own_time(benchmark, monkeypatch):
-    work = Work(synthetic("0.8b"), 128)
+@pytest.mark.parametrize("shape", ["tiny", "0.8b"])
+def test_pythons_own_time(benchmark, monkeypatch, shape):
+    """A large model evicts the interpreter from the CPU's caches at every pass."""
+    work = Work(synthetic(shape), 128)
     with work.engine() as engine:
         calls = TimedCalls(monkeypatch)
 
         def microseconds_a_round(turn):
             stream = engine.stream(work.prompt(turn), max_tokens=work.tokens, **work.sampling(turn))
             next(stream)
-            calls.seconds.clear()
+            calls.seconds = 0.0
             started = perf_counter()
             rounds = len(list(stream))
-            return 1e6 * (perf_counter() - started - calls.seconds.total()) / rounds
+            return 1e6 * (perf_counter() - started - calls.seconds) / rounds
 
         times = in_turns(benchmark, microseconds=microseconds_a_round)
     assert statistics.median(times["microseconds"]) < 300

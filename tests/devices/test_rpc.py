@@ -64,7 +64,7 @@ def test_a_worker_that_dies():
 
 
 def test_a_round_asks_less_of_a_device_than_llama_servers(workers, monkeypatch):
-    """Each read makes the host wait for the device. A graph that is built is also sent again."""
+    """Reads are what the host waits for. A graph that is built is also sent again."""
 
     def per_round(generate):
         totals = []
