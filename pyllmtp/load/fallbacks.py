@@ -1,5 +1,6 @@
 """Work that was meant for a GPU and runs on the CPU, or by a slow path. Each has a remedy."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from pyllmtp.draft.families import SharedCacheHead
@@ -54,9 +55,10 @@ def judge(
                 f"reinstall with CMAKE_ARGS=-DGGML_CUDA_FA_QUANTS={pair} among your flags."
             )
         elif op.runs_on == "CPU" and op.weights and not placement.overridden(op.weights):
+            name = re.sub(r"^blk\.\d+\.", "", op.weights)  # one warning for all layers
             yield (
-                f"{op.kind} weights run on the CPU, because {op.meant_for} cannot multiply them. "
-                "Take another quantization of the model, or another back end."
+                f"{name} ({op.kind}) runs on the CPU, because {op.meant_for} refuses its type or "
+                "size. Take another quantization of the model, or another back end."
             )
         elif op.runs_on == "CPU" and not op.weights:
             yield f"{op.kind} runs on the CPU, as {op.meant_for} lacks it. Try another back end."

@@ -1,8 +1,10 @@
 import os
+import warnings
 from contextlib import closing
 
 import pytest
 
+from pyllmtp import PlacementWarning
 from pyllmtp.llama.devices import choose_devices, local_devices
 from tests.devices.workers import Worker
 
@@ -20,6 +22,9 @@ def workers():
 def device(request):
     """Engine options, and llama-server's flags, for one device that is not the CPU."""
     if request.param != "worker":
+        # Mesa's software device really does refuse the output matrix: its buffers end at 128 MB,
+        # and llama.cpp asks it about 512 tokens at once.
+        warnings.filterwarnings("ignore", r"(output|token_embd)\.weight", PlacementWarning)
         return {"devices": request.param}, ["-dev", request.param]
     endpoint = request.getfixturevalue("workers")[0].endpoint
     return {"rpc": endpoint, "devices": choose_devices(None, [endpoint])[0].name}, [
@@ -28,3 +33,13 @@ def device(request):
         "-dev",
         "RPC0",
     ]
+
+
+@pytest.fixture
+def whole_device(device):
+    """The same, with the output matrix on the device even if llama.cpp would leave it off."""
+    options, flags = device
+    if "rpc" in options:
+        return device
+    rule = rf"^output\.weight={options['devices']}"
+    return options | {"override_tensor": rule}, [*flags, "-ot", rule]

@@ -31,27 +31,27 @@ def assert_same_until_a_near_tie(got, reference):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_parity(device, setup):
+def test_parity(whole_device, setup):
     model, options, flags = SETUPS[setup]
-    assert_parity(MODELS[model](), 3, [*device[1], *flags], **device[0], **options)
+    assert_parity(MODELS[model](), 3, [*whole_device[1], *flags], **whole_device[0], **options)
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_the_cpus_tokens_through_every_kind_of_rollback(device, setup):
+def test_the_cpus_tokens_through_every_kind_of_rollback(whole_device, setup):
     model, options, _ = SETUPS[setup]
     with load(model, **options | {"devices": "none", "n_gpu_layers": None}) as engine:
         reference = engine.generate(PROMPT, n_max=3, **GREEDY)
-    with load(model, **device[0], **options) as engine:
+    with load(model, **whole_device[0], **options) as engine:
         runs = [engine.generate(PROMPT, n_max=n, cache_prompt=False, **GREEDY) for n in (0, 3, 7)]
     for run in runs:
         assert_same_until_a_near_tie(run, reference)
     assert runs[1].stats.acceptance_length > 2 < runs[2].stats.acceptance_length
 
 
-def test_rows_stay_on_the_device_unless_the_head_is_skipped(device, monkeypatch):
+def test_rows_stay_on_the_device_unless_the_head_is_skipped(whole_device, monkeypatch):
     fetch, fetches = Context.fetch, []
     monkeypatch.setattr(Context, "fetch", lambda *a: fetches.append(1) or fetch(*a))
-    with load(**device[0]) as engine:
+    with load(**whole_device[0]) as engine:
         assert engine._parts.context.rows_on_device and engine._parts.head_context.rows_on_device
         stream = engine.stream(PROMPT, **GREEDY)
         next(stream)

@@ -32,7 +32,7 @@ def test_what_the_user_chose_is_not_a_fallback():
 def test_each_fallback_names_its_remedy():
     assert "both to q8_0" in warnings_for(ON_GPU._replace(runs_on="CPU"), cache_type_k="iq4_nl")
     assert "FA_QUANTS=q8_0-q4_0" in warnings_for(ON_GPU, cache_type_k="q8_0", cache_type_v="q4_0")
-    assert "q4_K weights run on the CPU" in warnings_for(ON_GPU, EXPERTS)
+    assert "ffn_up_exps.weight (q4_K) runs on the CPU" in warnings_for(ON_GPU, EXPERTS)
     assert "Flash attention is off" in warnings_for(OUTPUT)
 
 
