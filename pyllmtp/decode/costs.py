@@ -15,16 +15,22 @@ from pyllmtp.options import MOST_DRAFTS
 _LENGTHS = MOST_DRAFTS + 1
 _SPEED, _CHANGED, _SETTLING = range(_LENGTHS, _LENGTHS + 3)
 _NOISE, _SPEED_DRIFT = 0.05**2, 0.02**2
+_HICCUPS = 0.2  # odds that another program holds up a round
 _SAVED_UP = 8  # rounds
 _FORGET = 1 / 3000  # a round, toward the prior
-_PLAIN_EVERY = 400  # rounds
+_SURVEYS, _PLAIN_EVERY = (4, 20, 100), 400  # rounds
 
 _PRIOR = np.append(np.log1p(0.1 * np.arange(_LENGTHS)), [0, 0.02, 0])
 _SPREAD = np.zeros((len(_PRIOR), len(_PRIOR)))
 _logs = np.log1p(np.arange(_LENGTHS))
 _SPREAD[:_LENGTHS, :_LENGTHS] = 0.15**2 * (np.minimum.outer(_logs, _logs) + np.outer(_logs, _logs))
 _SPREAD[1:_LENGTHS, 1:_LENGTHS] += 0.3**2  # any draft at all may take a slower path
-_SPREAD[_CHANGED, _CHANGED] = _SPREAD[_SETTLING, _SETTLING] = 0.1**2
+_SPREAD[_CHANGED, _CHANGED] = _SPREAD[_SETTLING, _SETTLING] = 0.25**2
+
+
+def _chance_undisturbed(surprise: float, variance: float) -> float:
+    usual = math.exp(-0.5 * surprise**2 / variance) / math.sqrt(2 * math.pi * variance)
+    return usual / (usual + (_HICCUPS if surprise > 0 else _HICCUPS / 20))
 
 
 class VerifyCosts:
@@ -33,7 +39,8 @@ class VerifyCosts:
         self._spread: np.ndarray = _SPREAD.copy()
         self._spread[_SPEED, _SPEED] = 100.0
         self._recent = (0, 0)
-        self._since_plain = _PLAIN_EVERY - 4
+        self._alarm = 0.0
+        self._count = 0
         self._rounds: list[tuple[int, float]] = []
         self._familiar: set[int] = set()
         # By draft length; hopeful where it is unsure, which is what makes a length get tried.
@@ -41,12 +48,14 @@ class VerifyCosts:
         self.change = 0.0  # the price of a change of length, as a share of a round
 
     @property
-    def plain_is_due(self) -> bool:
-        """Only a plain round can show that drafting loses, however good the drafts look."""
-        return self._since_plain >= _PLAIN_EVERY
+    def due(self) -> int | None:
+        """A length to try now. The shortest two anchor the curve, however good the others look."""
+        if self._count in _SURVEYS or self._count % _PLAIN_EVERY == _PLAIN_EVERY - 1:
+            return 0
+        return 1 if self._count - 1 in _SURVEYS else None
 
     def record(self, length: int, seconds: float) -> None:
-        self._since_plain = self._since_plain + 1 if length else 0
+        self._count += 1
         self._rounds.append((length, seconds))
         # Each pass of the model evicts numpy from the CPU's caches, so routine news is saved up.
         if length not in self._familiar or len(self._rounds) == _SAVED_UP:
@@ -68,12 +77,14 @@ class VerifyCosts:
 
         variance = sum(map(link.item, parts)) + _NOISE
         surprise = math.log(max(seconds, 1e-9)) - sum(map(self._mean.item, parts))
-        # Other programs only ever make a round slower, so a slow outlier counts for less.
-        surprise = min(surprise, 3 * math.sqrt(variance))
+        # A hiccup says nothing of this length. While a round may be one, the doubt stays.
+        trust = _chance_undisturbed(surprise, variance) if self.seconds else 1.0
         gain = link / variance
-        self._mean += gain * surprise
-        self._spread -= link[:, None] * gain
-        self._spread[_SPEED, _SPEED] += _SPEED_DRIFT
+        self._mean += trust * surprise * gain
+        self._spread -= trust * (variance - (1 - trust) * surprise**2) * np.outer(gain, gain)
+        # Several in a row mean that the whole machine has changed pace.
+        self._spread[_SPEED, _SPEED] += _SPEED_DRIFT + (1 - trust) * self._alarm * surprise**2
+        self._alarm = 1 - trust
 
     def _publish(self) -> None:
         last, spread = self._recent[0], self._spread[:_LENGTHS, :_LENGTHS]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from pyllmtp.decode.costs import VerifyCosts
@@ -74,10 +75,8 @@ class DepthPolicy:
         Each item taken from `head` costs a step, and is the confidence of one more guess.
         """
         seconds = self._costs.seconds
-        if not seconds:
-            return Choice("head", len(list(zip(range(min(limit, 2)), head, strict=False))))
-        if self._costs.plain_is_due:
-            return Choice("head", 0)
+        if (due := self._costs.due if seconds else 2) is not None:
+            return Choice("head", len(list(islice(head, min(limit, due)))))
         change = self._costs.change * seconds[self._last_length]
 
         usual = [self._head.chance(self._usual_sureness, step) for step in range(limit)]

@@ -89,6 +89,24 @@ def test_as_fast_as_the_best_fixed_depth(name, acceptance, honest):
     assert rate >= 0.97 * BACKENDS[name].best_fixed_rate(acceptance)
 
 
+class BusyMachine(Simulation):
+    """Other programs hold up about one pass in six, and the pace jumps now and then."""
+
+    pace = 1.0
+
+    def _seconds(self, cost):
+        if cost >= 1 and self.rng.random() < 0.01:
+            self.pace = self.rng.choice([1, 1.3, 1.8])
+        hiccup = 0.75 * (self.rng.random() < 0.12 * cost)
+        return (cost + hiccup) * self.pace * self.speed * self.rng.lognormvariate(0, 0.06)
+
+
+@pytest.mark.parametrize("name", ["cpu", "experts in host memory"])
+def test_a_busy_machine_does_not_mislead_the_first_answers(name):
+    rates = [BusyMachine(seed).run(BACKENDS[name], 0.76, 300, honest=False) for seed in range(32)]
+    assert sum(rates) / len(rates) >= 0.975 * BACKENDS[name].best_fixed_rate(0.76)
+
+
 def test_slow_verification_stops_drafting_and_is_tried_again():
     simulation = Simulation()
     simulation.run(BACKENDS["slow verification"], 0.75, 1000)
