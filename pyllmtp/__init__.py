@@ -9,8 +9,9 @@ from pyllmtp.errors import (
     MTPUnavailableError,
     PlacementWarning,
     PyllmtpError,
+    SessionError,
 )
-from pyllmtp.results import Chunk, Completion, Stats, TokenLogprob
+from pyllmtp.results import Chunk, Completion, RenderedChat, Stats, TokenLogprob, ToolCall
 
 __all__ = [
     "Chunk",
@@ -23,6 +24,9 @@ __all__ = [
     "ModelLoadError",
     "PlacementWarning",
     "PyllmtpError",
+    "RenderedChat",
+    "SessionError",
     "Stats",
     "TokenLogprob",
+    "ToolCall",
 ]

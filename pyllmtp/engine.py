@@ -1,41 +1,36 @@
 """The engine: it owns a model's resources, and wires the parts of the loop together."""
 
+import asyncio
 import os
 import threading
 import warnings
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Never, Self, Unpack
 
-import numpy as np
 from tqdm import tqdm
 
-from pyllmtp.chat.text import TextWriter
-from pyllmtp.decode.depth import DepthPolicy
-from pyllmtp.decode.drafter import AdaptiveDrafter
-from pyllmtp.decode.scheduler import Scheduler
+from pyllmtp.cache.files import read_session, session_path, write_session
+from pyllmtp.chat.messages import Message
+from pyllmtp.chat.prompt import Tools
+from pyllmtp.decode.pump import AsyncStream, Pump
 from pyllmtp.decode.sequence import Sequence
-from pyllmtp.decode.target import ModelTarget
-from pyllmtp.errors import (
-    ContextOverflowError,
-    InvalidOptionError,
-    PlacementWarning,
-    PyllmtpError,
-)
+from pyllmtp.errors import InvalidOptionError, PlacementWarning, PyllmtpError
+from pyllmtp.intake import Intake
 from pyllmtp.llama import flush_log
-from pyllmtp.llama.model import Model
-from pyllmtp.llama.sampler import Sampler
+from pyllmtp.load.loop import Loop
 from pyllmtp.load.parts import Parts
 from pyllmtp.load.plan import check_fit, make_plan
 from pyllmtp.load.sources import Sources
-from pyllmtp.options import EngineOptions, RequestOptions, resolve
-from pyllmtp.results import Chunk, Completion
+from pyllmtp.options import ChatOptions, EngineOptions, RequestOptions, resolve
+from pyllmtp.results import Chunk, Completion, RenderedChat
 
 Prompt = str | Iterable[int]
+Messages = Iterable[Message]
 
 
 class Engine:
-    """A loaded model. Threads may share one; their requests take turns."""
+    """A loaded model. Threads and tasks may share one; `n_parallel` requests run at a time."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineOptions]) -> None:
         """`model` is the path of a GGUF file, or `owner/repo[:quant]` on Hugging Face."""
@@ -56,34 +51,65 @@ class Engine:
         self._file, self._model = sources.model, parts.model
         self._lifetime = threading.RLock()
         self._closed = False
-        self.n_ctx: int = plan.n_ctx
+        self.n_ctx: int = parts.slot_size
+        self.n_parallel: int = options["n_parallel"]
         self.has_head: bool = parts.head is not None
-
-        target = ModelTarget(parts.context, parts.head.fetch_rows if parts.head else lambda: None)
-        lookup = options["spec_type"] in ("auto", "ngram")
-        policy = DepthPolicy(target.free_rollback)
-        drafter = AdaptiveDrafter(parts.head, lookup, policy, options["p_min"], target.most_drafts)
-        self._scheduler = Scheduler(target, drafter)
+        with ExitStack() as on_failure:
+            on_failure.callback(parts.close)
+            self._intake = Intake(parts, options, self._file.sampling_defaults, self.n_ctx)
+            if options["chat_template"]:
+                _ = self.chat_template  # a bad one fails now, and not at the first request
+            self._loop = Loop(parts, sources, options, plan)
+            on_failure.pop_all()
+        self._scheduler = self._loop.scheduler
+        self._pump = Pump(self._scheduler)
 
     def generate(self, prompt: Prompt, **request: Unpack[RequestOptions]) -> Completion:
         """Continue a string or a list of token ids."""
-        with closing(self.stream(prompt, **request)) as stream:
-            chunks = list(stream)
-        last = chunks[-1]
-        assert last.finish_reason and last.stats
-        return Completion(
-            "".join(chunk.text for chunk in chunks),
-            [token for chunk in chunks for token in chunk.token_ids],
-            last.finish_reason,
-            last.stats,
-            None if last.logprobs is None else [p for c in chunks for p in c.logprobs or ()],
-        )
+        return self.generate_batch([prompt], **request)[0]
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt], **request: Unpack[RequestOptions]
+    ) -> list[Completion]:
+        """Continue each prompt, `n_parallel` at a time."""
+        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+            raise InvalidOptionError("generate_batch takes a list of prompts. For one, generate().")
+        return self._finish([self._text(prompt, request, False) for prompt in prompts])
 
     def stream(
         self, prompt: Prompt, **request: Unpack[RequestOptions]
     ) -> Generator[Chunk, None, None]:
         """As `generate`, a chunk at a time. Bad input raises here, before the first chunk."""
-        return self._chunks(self._sequence(prompt, request))
+        return self._stream(self._text(prompt, request, True))
+
+    def chat(
+        self, messages: Messages, tools: Tools = None, **request: Unpack[ChatOptions]
+    ) -> Completion:
+        """Answer messages in OpenAI's form. A last message of the assistant's is continued."""
+        return self._finish([self._chat(messages, tools, request, False)])[0]
+
+    def stream_chat(
+        self, messages: Messages, tools: Tools = None, **request: Unpack[ChatOptions]
+    ) -> Generator[Chunk, None, None]:
+        return self._stream(self._chat(messages, tools, request, True))
+
+    async def agenerate(self, prompt: Prompt, **request: Unpack[RequestOptions]) -> Completion:
+        """`generate` for asyncio. Cancelling the task stops the work."""
+        return await self._await(lambda: self._text(prompt, request, False))
+
+    async def achat(
+        self, messages: Messages, tools: Tools = None, **request: Unpack[ChatOptions]
+    ) -> Completion:
+        return await self._await(lambda: self._chat(messages, tools, request, False))
+
+    def astream(self, prompt: Prompt, **request: Unpack[RequestOptions]) -> AsyncStream:
+        """`stream` for `async for`. The call itself tokenizes, in the caller's thread."""
+        return AsyncStream(self._pump, self._text(prompt, request, True))
+
+    def astream_chat(
+        self, messages: Messages, tools: Tools = None, **request: Unpack[ChatOptions]
+    ) -> AsyncStream:
+        return AsyncStream(self._pump, self._chat(messages, tools, request, True))
 
     def tokenize(
         self, text: str, *, add_special: bool = True, parse_special: bool = True
@@ -91,25 +117,67 @@ class Engine:
         """The ids of `text`, by default as a prompt gets them: with BOS, if the model uses one."""
         if not isinstance(text, str):
             raise InvalidOptionError(f"The text must be a str, not {type(text).__name__}.")
-        with self._open() as model:
-            return model.tokenize(text, add_special, parse_special)
+        with self._open():
+            return self._model.tokenize(text, add_special, parse_special)
 
     def detokenize(self, tokens: Iterable[int], *, special: bool = True) -> str:
-        with self._open() as model:
-            return model.detokenize(self._token_ids(tokens), special)
+        with self._open():
+            return self._model.detokenize(self._intake.token_ids(tokens), special)
+
+    def token_bytes(self, tokens: Iterable[int]) -> list[bytes]:
+        """Each token's bytes, which may be part of a character."""
+        with self._open():
+            return [self._model.piece(token, True) for token in self._intake.token_ids(tokens)]
+
+    def apply_template(
+        self, messages: Messages, tools: Tools = None, **request: Unpack[ChatOptions]
+    ) -> RenderedChat:
+        """The prompt that `chat` would read, whether or not it fits."""
+        with self._open():
+            prompt = self._intake.prompter.prompt(messages, tools, resolve(ChatOptions, request))
+        return RenderedChat(prompt.text, prompt.tokens, prompt.cells)
+
+    @property
+    def chat_template(self) -> str:
+        with self._open():
+            return self._intake.prompter.template.source
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """How many requests are running, and how many wait for a slot."""
+        return self._scheduler.load
+
+    def save_session(self, path: str | os.PathLike[str]) -> None:
+        """Write the conversations of the prefix cache to one file."""
+        with self._open(), self._scheduler.paused():
+            write_session(session_path(path), self._loop.origin, self._loop.cache.export())
+
+    def load_session(self, path: str | os.PathLike[str]) -> None:
+        """Add a file's conversations to the prefix cache, reading their tokens again if need be."""
+        with self._open():
+            conversations = read_session(session_path(path), self._loop.origin)
+        for conversation in conversations:
+            with self._open(), self._scheduler.paused():
+                if len(conversation.key) <= self.n_ctx and self._loop.cache.adopt(conversation):
+                    continue
+                sequence = self._intake.rereading(conversation)
+            self._finish([sequence])
 
     def tensor_devices(self) -> dict[str, str]:
         """The device that each of the model's tensors landed on."""
-        with self._open() as model:
-            return model.tensor_devices()
+        with self._open():
+            return self._model.tensor_devices()
 
     def close(self) -> None:
         """Free the model. A request that another thread is running ends with an error."""
         with self._lifetime:
             self._closed = True
             self._scheduler.close()
-            self._parts.close()
-            flush_log()
+            try:
+                self._loop.cache.close()
+            finally:
+                self._parts.close()
+                flush_log()
 
     def __enter__(self) -> Self:
         return self
@@ -117,58 +185,48 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _question(self, text: str) -> list[int]:
-        """`text` as the user's turn of a chat, if the model has a chat template."""
-        with self._open() as model:
-            templated = "tokenizer.chat_template" in self._file.values
-            return model.tokenize_question(text) if templated else self.tokenize(text)
-
     @contextmanager
-    def _open(self) -> Iterator[Model]:
+    def _open(self) -> Iterator[None]:
         with self._lifetime:
             if self._closed:
                 raise PyllmtpError("This engine is closed. Create a new Engine.")
-            yield self._model
+            yield
 
-    def _sequence(self, prompt: Prompt, given: RequestOptions) -> Sequence:
-        request = resolve(RequestOptions, {**self._file.sampling_defaults, **given})
-        with self._open() as model:
-            tokens = self.tokenize(prompt) if isinstance(prompt, str) else self._token_ids(prompt)
-            if not tokens or (isinstance(prompt, str) and not prompt):
-                raise InvalidOptionError("The prompt is empty. Give at least one token.")
-            if len(tokens) >= self.n_ctx:
-                raise ContextOverflowError(
-                    f"The prompt has {len(tokens)} tokens, and the context holds {self.n_ctx} "
-                    "with the answer. Shorten the prompt, or raise n_ctx."
-                )
-            self._token_ids(request["logit_bias"] or (), "logit_bias")
-            sampler = Sampler(model, request, tokens)
-        n_max, adaptive, most = request["n_max"], request["adaptive"], request["max_tokens"]
-        return Sequence(
-            tokens,
-            self.n_ctx if most is None else min(self.n_ctx, len(tokens) + most),
-            sampler,
-            TextWriter(model, request["stop"]),
-            self._options["n_max"] if n_max is None else n_max,
-            self._options["adaptive"] if adaptive is None else adaptive,
-            request["logprobs"],
-            request["cache_prompt"],
-        )
+    def _text(self, prompt: Prompt, request: RequestOptions, streamed: bool) -> Sequence:
+        with self._open():
+            return self._intake.text(prompt, request, streamed)
 
-    def _chunks(self, sequence: Sequence) -> Generator[Chunk, None, None]:
-        if not sequence.room:
-            sequence.finish_reason = "length"
-            sequence.publish()
-        self._scheduler.submit(sequence)
+    def _chat(
+        self, messages: Messages, tools: Tools, request: ChatOptions, streamed: bool
+    ) -> Sequence:
+        with self._open():
+            return self._intake.chat(messages, tools, request, streamed)
+
+    def _finish(self, sequences: list[Sequence]) -> list[Completion]:
         try:
-            with self._bar("Reading", sequence.unread, unit="token") as bar:
+            for sequence in sequences:
+                self._scheduler.submit(sequence)
+            return [Completion.of(self._chunks(sequence)) for sequence in sequences]
+        finally:
+            for sequence in sequences:
+                sequence.cancelled = True
+
+    def _stream(self, sequence: Sequence) -> Generator[Chunk, None, None]:
+        try:
+            self._scheduler.submit(sequence)
+            yield from self._chunks(sequence)
+        finally:
+            sequence.cancelled = True
+
+    def _chunks(self, sequence: Sequence) -> Iterator[Chunk]:
+        try:
+            with self._bar("Reading", sequence.prompt_length - 1, unit="token") as bar:
                 while not sequence.chunks and not sequence.error:
                     self._scheduler.advance(sequence)
-                    bar.update(min(sequence.cached, sequence.stats.prompt_tokens - 1) - bar.n)
+                    bar.update(min(sequence.cached, sequence.prompt_length - 1) - bar.n)
             while True:
                 if sequence.chunks:
-                    chunk = sequence.chunks.popleft()
-                    yield chunk
+                    yield (chunk := sequence.chunks.popleft())
                     if chunk.finish_reason:
                         return
                 elif sequence.error:
@@ -176,25 +234,11 @@ class Engine:
                 else:
                     self._scheduler.advance(sequence)
         finally:
-            sequence.cancelled = True
             flush_log()
 
-    def _token_ids(self, tokens: Iterable[int], what: str = "The token list") -> list[int]:
-        try:
-            ids = np.array([] if isinstance(tokens, bytes) else list(tokens))
-        except (TypeError, ValueError):
-            ids = np.array(None)
-        if isinstance(tokens, bytes) or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise InvalidOptionError(
-                f"{what} must be a flat list of token ids, not {tokens!r:.60}."
-            )
-        outside = ids[(ids < 0) | (ids >= self._model.n_vocab)]
-        if outside.size:
-            raise InvalidOptionError(
-                f"{what} holds the id {outside[0]}; this model's ids run from 0 to "
-                f"{self._model.n_vocab - 1}."
-            )
-        return list(ids.tolist())
+    async def _await(self, make: Callable[[], Sequence]) -> Completion:
+        chunks = self._pump.chunks(await asyncio.to_thread(make))
+        return Completion.of([chunk async for chunk in chunks])
 
     def _bar(self, title: str, total: int, unit: str = "", bar_format: str = "") -> "tqdm[Never]":
         return tqdm(

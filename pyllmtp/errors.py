@@ -16,6 +16,14 @@ class MTPUnavailableError(PyllmtpError):
 class ContextOverflowError(PyllmtpError):
     """A prompt leaves no room in the context for an answer."""
 
+    def __init__(self, message: str, prompt_tokens: int = 0, n_ctx: int = 0) -> None:
+        super().__init__(message)
+        self.prompt_tokens, self.n_ctx = prompt_tokens, n_ctx
+
+
+class SessionError(PyllmtpError):
+    """A session file could not be written, or is damaged, or belongs to another model."""
+
 
 class DecodeError(PyllmtpError):
     """llama.cpp failed while it ran a request."""

@@ -2,7 +2,9 @@
 
 import difflib
 import functools
+import json
 import math
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +53,14 @@ def _listed(value: object) -> object:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+def _parsed(value: object) -> object:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+_Object = Annotated[Mapping[str, Any], BeforeValidator(_parsed)]  # or its JSON text
 # After `resolve` these are always lists; callers may also give one string with commas.
 _Names = Annotated[Sequence[str], BeforeValidator(_listed)]
 _Size = Literal["auto"] | Annotated[int, _within(16)] | None
@@ -69,9 +79,22 @@ class EngineOptions(TypedDict, total=False):
         str | Path | None,
         Option(None, "A head in its own file: a path, or owner/repo[:quant].", "-md --model-draft"),
     ]
+    mmproj: Annotated[
+        str | Path | None, Option(None, "The path of the model's projector, for images.", "-mm")
+    ]
+    chat_template: Annotated[
+        str | None, Option(None, "The text of a Jinja template. Default: the model's own.")
+    ]
     n_ctx: Annotated[
         Annotated[int, _within(2, 2**24)] | None,
-        Option(None, "Tokens of context. Default: the most that fits.", "-c --ctx-size"),
+        Option(
+            None,
+            "Tokens of context, shared out among the slots. Default: the most that fits.",
+            "-c --ctx-size",
+        ),
+    ]
+    n_parallel: Annotated[
+        int, _within(1, 64), Option(1, "Slots: requests that run at a time.", "-np --parallel")
     ]
     n_batch: Annotated[
         Annotated[int, _within(32, 65536)] | None,
@@ -102,6 +125,19 @@ class EngineOptions(TypedDict, total=False):
         Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"],
         Option("auto", "How the weights get into memory; `none` reads them in."),
     ]
+    cache_ram_mib: Annotated[
+        Annotated[int, _within(-1)] | None,
+        Option(
+            None,
+            "Host memory for checkpoints and idle conversations; -1 is no limit. "
+            "Default: half of what the model leaves, from 512 to 8192.",
+            "-cram --cache-ram",
+        ),
+    ]
+    cache_dir: Annotated[
+        str | Path | None, Option(None, "A folder that keeps conversations across restarts.")
+    ]
+    cache_dir_mib: Annotated[int, _within(1), Option(32768, "This model's share of that folder.")]
     n_gpu_layers: Annotated[
         Annotated[int, _within(-1)] | None,
         Option(None, "Layers on the GPU; -1 is all. Default: all that fit.", "-ngl --n-gpu-layers"),
@@ -204,12 +240,34 @@ class RequestOptions(TypedDict, total=False):
         Annotated[int, _within(0, 100)] | None,
         Option(None, "Report each token's log-probability, with this many alternatives."),
     ]
-    cache_prompt: Annotated[bool, Option(True, "Draw on the text of earlier requests.")]
+    json_schema: Annotated[
+        _Object | None, Option(None, "The answer is JSON that fits this schema.", "-j")
+    ]
+    grammar: Annotated[str | None, Option(None, "The answer fits this GBNF grammar.")]
+    cache_prompt: Annotated[bool, Option(True, "Reuse what earlier requests read and wrote.")]
+    chat_template_kwargs: Annotated[
+        _Object | None, Option(None, "Variables for the template, such as `enable_thinking`.")
+    ]
+    reasoning_budget: Annotated[
+        Annotated[int, _within(-1)] | None,
+        Option(None, "Most tokens of reasoning in a chat. Default, and -1: no limit."),
+    ]
     n_max: Annotated[_Depth | None, Option(None, "The engine's `n_max`; 0 turns all drafting off.")]
     adaptive: Annotated[bool | None, Option(None, "The engine's `adaptive`.")]
 
 
-Options = TypeVar("Options", EngineOptions, RequestOptions)
+@with_config(ConfigDict(extra="forbid"))
+class ChatOptions(RequestOptions, total=False):
+    """Keywords of one chat request, besides those of any request."""
+
+    tool_choice: Annotated[
+        Literal["auto", "none", "required"] | dict[str, Any],
+        Option("auto", "Whether to call a tool; or one tool, named in OpenAI's form."),
+    ]
+    parallel_tool_calls: Annotated[bool, Option(True, "Allow several calls in one answer.")]
+
+
+Options = TypeVar("Options", EngineOptions, ChatOptions, RequestOptions)
 
 
 @functools.cache
@@ -238,7 +296,7 @@ def _resolve(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
         name = str(error.errors()[0]["loc"][0])
         reasons = dict.fromkeys(e["msg"] for e in error.errors() if e["loc"][0] == name)
         raise InvalidOptionError(
-            f"{name}={given[name]!r} is not valid: {'; or '.join(reasons)}."
+            f"{name}={reprlib.repr(given[name])} is not valid: {'; or '.join(reasons)}."
         ) from None
     return {name: checked.get(name, option.default) for name, option in options.items()}
 
@@ -248,5 +306,7 @@ def _advice(name: str, kind: type) -> str:
         return "It belongs to the engine: pass it to Engine()."
     if name in declared(RequestOptions):
         return "It belongs to a request: pass it to generate() or stream()."
+    if name in declared(ChatOptions) or name == "tools":
+        return "It belongs to a chat: pass it to chat() or stream_chat()."
     nearest = difflib.get_close_matches(name, declared(kind), n=1, cutoff=0)
     return f"Did you mean {nearest[0]!r}?"

@@ -1,9 +1,10 @@
 """What a request gives back."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 def _ratio(top: float, bottom: float) -> float:
@@ -23,6 +24,7 @@ class Stats:
     drafted: int = 0
     accepted: int = 0
     accepted_per_position: list[int] = field(default_factory=list)
+    rounds_per_depth: list[int] = field(default_factory=list)
 
     @property
     def prompt_tps(self) -> float:
@@ -47,6 +49,8 @@ class Stats:
         self.drafted += drafted
         self.accepted += accepted
         self.accepted_per_position += [0] * (drafted - len(self.accepted_per_position))
+        self.rounds_per_depth += [0] * (drafted + 1 - len(self.rounds_per_depth))
+        self.rounds_per_depth[drafted] += 1
         for position in range(accepted):
             self.accepted_per_position[position] += 1
 
@@ -61,14 +65,31 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """`arguments` is JSON text. In a chunk it is the next part of the call with that `index`."""
+
+    id: str
+    name: str
+    arguments: str
+    index: int = 0
+
+    def to_openai(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+@dataclass(frozen=True)
 class Chunk:
-    """The output of one round. Only the last chunk has `finish_reason` and `stats`."""
+    """The output of one round. Only the last chunk has `finish_reason`, `stats` and `stop`."""
 
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None = None
     finish_reason: FinishReason | None = None
     stats: Stats | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,3 +101,44 @@ class Completion:
     finish_reason: FinishReason
     stats: Stats
     logprobs: list[TokenLogprob] | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop: str | None = None  # the stop string that ended it
+
+    @classmethod
+    def of(cls, stream: Iterable[Chunk]) -> Self:
+        """The sum of all the chunks of one stream."""
+        chunks, calls = list(stream), dict[int, ToolCall]()
+        for part in (call for chunk in chunks for call in chunk.tool_calls):
+            before = calls[part.index].arguments if part.index in calls else ""
+            calls[part.index] = replace(part, arguments=before + part.arguments)
+        last = chunks[-1]
+        assert last.finish_reason and last.stats
+        return cls(
+            "".join(chunk.text for chunk in chunks),
+            [token for chunk in chunks for token in chunk.token_ids],
+            last.finish_reason,
+            last.stats,
+            None if last.logprobs is None else [p for c in chunks for p in c.logprobs or ()],
+            "".join(chunk.reasoning for chunk in chunks),
+            list(calls.values()),
+            last.stop,
+        )
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as a message for the next `chat`."""
+        calls = [call.to_openai() for call in self.tool_calls]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {
+            k: v for k, v in optional.items() if v
+        }
+
+
+@dataclass(frozen=True)
+class RenderedChat:
+    """A chat's prompt. An image counts in `prompt_tokens`, and has only zeros in `token_ids`."""
+
+    text: str
+    token_ids: list[int]
+    prompt_tokens: int

@@ -25,6 +25,25 @@ FAMILIES = {  # a model, and its head if that is another file
 needs_our_kernels = pytest.mark.skipif(not kernel_sets(), reason="this CPU runs ggml's kernels")
 
 
+def load_family(name, **options):
+    """One of FAMILIES with its head, or one of MODELS."""
+    model, head = FAMILIES[name]() if name in FAMILIES else (name, None)
+    return load(model, draft_model=head, **options)
+
+
+def assert_same_until_a_near_tie(got, reference, near=0.25):
+    """`near` is in log-probability; back ends quantize activations differently."""
+    for ours, theirs in zip(got.logprobs, reference.logprobs, strict=True):
+        if ours.token_id != theirs.token_id:
+            assert theirs.logprob - theirs.top.get(ours.token_id, -99) < near
+            return
+        assert ours.logprob == pytest.approx(theirs.logprob, abs=near)
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
 def load(model="tiny", **options):
     path = MODELS[model]() if isinstance(model, str) else model
     return Engine(path, **{"n_ctx": 1024, "n_threads": 2, "devices": "none"} | options)

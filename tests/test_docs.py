@@ -5,13 +5,13 @@ from typing import Literal, get_args, get_origin, get_type_hints
 
 from pyllmtp.cli.flags import flags_of
 from pyllmtp.models.demo import demo_model
-from pyllmtp.options import EngineOptions, RequestOptions, declared
+from pyllmtp.options import ChatOptions, EngineOptions, declared
 from tests.makers import ROOT
 
 PAGE = ROOT / "docs/options.md"
 INTRO = """# Options
 
-Pass engine options to `Engine(...)`, and request options to `generate` or `stream`. The flags are
+Pass engine options to `Engine(...)`, and request options to any call that writes. The flags are
 those of `pyllmtp run`; most are also llama-server's. An unknown or invalid option raises
 `InvalidOptionError`. A list may be given as one string with commas. Where the model file has
 sampling defaults, they replace the ones here.
@@ -22,7 +22,7 @@ This page is made from `pyllmtp/options.py` by `python -m tests.test_docs`.
 
 def options_page():
     lines = [INTRO]
-    for title, kind in ("Engine", EngineOptions), ("Request", RequestOptions):
+    for title, kind in ("Engine", EngineOptions), ("Request", ChatOptions):
         lines += [f"## {title}\n", "| Option | Flags | Default | Meaning |", "|---|---|---|---|"]
         for name, option in declared(kind).items():
             flags = " ".join(f"`{flag}`" for flag in flags_of(kind, name))

@@ -17,7 +17,7 @@ from pyllmtp.llama.context import Context
 from pyllmtp.llama.model import Model
 from pyllmtp.llama.placement import Placement
 from pyllmtp.options import CacheType, EngineOptions, resolve
-from tests.conftest import PROMPT, load, needs_our_kernels
+from tests.conftest import PROMPT, load, needs_our_kernels, user
 from tests.makers import synthetic
 
 SHORT = {"max_tokens": 24, "temperature": 0}
@@ -31,7 +31,7 @@ def log(caplog):
 
 
 def test_a_real_model_writes_real_text(demo):
-    out = demo.generate(demo._question("What is the capital of France?"), temperature=0)
+    out = demo.chat([user("What is the capital of France?")], temperature=0)
     assert "Paris" in out.text
     assert out.finish_reason == "stop"
     assert "<|im_end|>" not in out.text

@@ -1,1 +1,1 @@
-"""From tokens to the text that the caller sees."""
+"""From messages to a prompt, and from tokens to the text and tool calls that the caller sees."""

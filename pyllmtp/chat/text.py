@@ -1,39 +1,65 @@
 """An answer's text as it grows: never half a character, and never part of a stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
+
+from pyllmtp.decode.sequence import Written
+from pyllmtp.llama.chat import NO_TOKEN, Piece
 
 
 class Vocabulary(Protocol):
-    def piece(self, token: int) -> bytes: ...
+    def piece(self, token: int, special: bool) -> bytes: ...
     def ends_turn(self, token: int) -> bool: ...
 
 
 class TextWriter:
-    def __init__(self, vocabulary: Vocabulary, stop: str | Sequence[str] | None) -> None:
-        self._vocabulary = vocabulary
-        self._stops = [stop] if isinstance(stop, str) else list(stop or ())
+    def __init__(
+        self, vocabulary: Vocabulary, stops: Sequence[str], markup: Collection[int] = ()
+    ) -> None:
+        """Control tokens have no text, but for those in `markup`."""
+        self._vocabulary, self._stops, self._markup = vocabulary, stops, markup
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
+        self._pieces: list[Piece] = []
+        self._doubt = ""  # the end of their text that may be the start of a stop string
+        self.wavers = False
+        self.stop: str | None = None
 
     def write(self, token: int) -> bool:
         if self._vocabulary.ends_turn(token):
             return True
-        self._held += self._decoder.decode(self._vocabulary.piece(token))
-        found = [place for stop in self._stops if (place := self._held.find(stop)) >= 0]
-        if found:
-            self._held = self._held[: min(found)]
-            self._decoder.reset()
-        return bool(found)
+        piece = self._vocabulary.piece(token, token in self._markup)
+        text = self._decoder.decode(piece)
+        broken = len(text) - len(piece) if piece.isascii() else 0  # an unfinished character
+        self._pieces += [(text[:broken], NO_TOKEN), (text[broken:], token)]
+        return bool(self._stops) and self._stops_at(text)
 
-    def release(self, last: bool) -> str:
-        held = self._held + self._decoder.decode(b"", final=last)
-        end = len(held)
-        if self._stops and not last:
-            end = next((i for i in range(end) if self._may_stop(held[i:])), end)
-        self._held = held[end:]
-        return held[:end]
+    def release(self, last: bool) -> Written:
+        return Written("".join(text for text, _ in self.release_pieces(last)), stop=self.stop)
+
+    def release_pieces(self, last: bool) -> list[Piece]:
+        if last and not self.stop:
+            self._doubt = ""
+            self._pieces.append((self._decoder.decode(b"", final=True), NO_TOKEN))
+        released, self._pieces, held = self._pieces, [], len(self._doubt)
+        while held:
+            text, token = released.pop()
+            if len(text) > held:
+                released.append((text[:-held], NO_TOKEN))
+                text, token = text[-held:], NO_TOKEN
+            self._pieces.insert(0, (text, token))
+            held -= len(text)
+        return [piece for piece in released if piece[0]]
+
+    def _stops_at(self, new: str) -> bool:
+        text = self._doubt + new
+        if found := [(place, stop) for stop in self._stops if (place := text.find(stop)) >= 0]:
+            place, self.stop = min(found)
+        else:
+            place = next((i for i in range(len(text)) if self._may_stop(text[i:])), len(text))
+        self._doubt = text[place:]
+        self.wavers = 0 < len(self._doubt) <= len(new)
+        return bool(found)
 
     def _may_stop(self, tail: str) -> bool:
         return any(stop.startswith(tail) for stop in self._stops)

@@ -7,10 +7,17 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from pyllmtp.cli import demo, doctor, inspect, run, worker
+from pyllmtp.cli import chat, demo, doctor, inspect, run, worker
 from pyllmtp.errors import PyllmtpError
 
-_COMMANDS = {"demo": demo, "run": run, "inspect": inspect, "doctor": doctor, "worker": worker}
+_COMMANDS = {
+    "demo": demo,
+    "run": run,
+    "chat": chat,
+    "inspect": inspect,
+    "doctor": doctor,
+    "worker": worker,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

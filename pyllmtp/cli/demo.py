@@ -2,7 +2,7 @@
 
 import argparse
 
-from pyllmtp.cli.terminal import print_stream, summary
+from pyllmtp.cli.terminal import Printer, summary
 from pyllmtp.engine import Engine
 
 _PROMPT = "Write a Python function that checks whether a number is prime, and explain it."
@@ -18,13 +18,14 @@ def main(args: argparse.Namespace) -> None:
     print(f"{REPO}, with pyllmtp's MTP head. The first run downloads 270 MB.\n\n> {args.prompt}")
     with Engine(demo_model(), n_ctx=2048, progress=True) as engine:
         engine.generate("Once upon a time", max_tokens=32)  # so that neither run starts cold
-        prompt = engine._question(args.prompt)
+        messages = [{"role": "user", "content": args.prompt}]
         runs = []
         for title, n_max in ("With drafts", None), ("Without drafts", 0):
             print(f"\n--- {title} ---")
-            chunks = engine.stream(prompt, max_tokens=200, temperature=0, n_max=n_max)
-            runs.append(print_stream(chunks))
-            print(f"\n{summary(runs[-1][1])}")
+            chunks = engine.stream_chat(messages, max_tokens=200, temperature=0, n_max=n_max)
+            stats = (printer := Printer()).show(chunks)
+            runs.append((printer.text, stats))
+            print(f"\n{summary(stats)}")
     (drafted_text, drafted), (plain_text, plain) = runs
     verdict = "the same text" if drafted_text == plain_text else "texts that part at a near-tie"
     print(f"\nDrafting gave {drafted.decode_tps / plain.decode_tps:.2f}x the speed, and {verdict}.")

@@ -3,10 +3,13 @@
 import argparse
 from typing import Any
 
-from pyllmtp.options import EngineOptions, RequestOptions, declared
+from pyllmtp.files import read_text
+from pyllmtp.options import ChatOptions, EngineOptions, RequestOptions, declared
 
 # A command is one request, so the engine's depth settings serve for both.
 _NOT_FLAGS = {EngineOptions: {"progress"}, RequestOptions: {"n_max", "adaptive", "logprobs"}}
+_NOT_FLAGS[ChatOptions] = _NOT_FLAGS[RequestOptions] | {"tool_choice", "parallel_tool_calls"}
+_ALSO_FROM_FILE = "chat_template", "grammar", "json_schema"
 _WORD_FOR_NONE = {
     "draft_vocab": "all",
     "draft_window": "all",
@@ -40,6 +43,8 @@ def add_flags(parser: argparse.ArgumentParser, kind: type, title: str) -> None:
         text = option.help.replace("None is all", "or `all`") + default
         if flags := flags_of(kind, name):
             group.add_argument(*flags, dest=name, default=argparse.SUPPRESS, help=text, **how)
+        if name in _ALSO_FROM_FILE:
+            group.add_argument(f"{flags[-1]}-file", metavar="FILE", help="The same, from a file.")
 
 
 def given(args: argparse.Namespace, kind: type) -> dict[str, Any]:
@@ -49,6 +54,9 @@ def given(args: argparse.Namespace, kind: type) -> dict[str, Any]:
         for name, value in vars(args).items()
         if name in declared(kind) and name not in _NOT_FLAGS[kind]
     }
+    for name in _ALSO_FROM_FILE:
+        if name in declared(kind) and (path := getattr(args, f"{name}_file", None)):
+            values[name] = read_text(path)
     if "logit_bias" in values:
         values["logit_bias"] = dict(values["logit_bias"] or ())
     if values.get("n_gpu_layers") == "all":

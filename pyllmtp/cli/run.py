@@ -3,10 +3,12 @@
 import argparse
 import sys
 
-from pyllmtp.cli.flags import add_flags, given
-from pyllmtp.cli.terminal import print_stream, read_text, summary
+from pyllmtp.cli.conversation import add_conversation_flags, opening_messages, question
+from pyllmtp.cli.flags import given
+from pyllmtp.cli.terminal import Printer, summary
 from pyllmtp.engine import Engine
 from pyllmtp.errors import InvalidOptionError
+from pyllmtp.files import read_text
 from pyllmtp.options import EngineOptions, RequestOptions, resolve
 
 
@@ -15,16 +17,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", help="Default: standard input.")
     parser.add_argument("-f", "--file", help="Read the prompt from this file.")
     parser.add_argument("--raw", action="store_true", help="Continue the text; no chat template.")
-    add_flags(parser, RequestOptions, "request")
-    add_flags(parser, EngineOptions, "engine")
+    add_conversation_flags(parser)
 
 
 def main(args: argparse.Namespace) -> None:
-    text, request = _prompt(args), given(args, RequestOptions)
+    messages, request = opening_messages(args), given(args, RequestOptions)
+    if args.raw and (messages or args.image):
+        raise InvalidOptionError("--raw takes only text. Leave out --raw, or the messages.")
+    text = "" if args.messages and not (args.prompt or args.file) else _prompt(args)
+    messages += [question(text, args.image)] if text or args.image else []
     resolve(RequestOptions, request)  # before a load that may take minutes
     with Engine(args.model, progress=True, **given(args, EngineOptions)) as engine:
-        prompt = text if args.raw else engine._question(text)
-        _, stats = print_stream(engine.stream(prompt, **request))
+        if args.raw:
+            stats = Printer().show(engine.stream(text, **request))
+        else:
+            stats = Printer().show(engine.stream_chat(messages, **request))
     print(summary(stats), file=sys.stderr)
 
 

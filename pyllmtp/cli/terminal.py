@@ -1,51 +1,45 @@
-"""Text into and out of the terminal."""
+"""Answers in the terminal."""
 
-import codecs
+import os
 import sys
 from collections.abc import Iterable
-from pathlib import Path
+from typing import TextIO
 
-from pyllmtp.errors import InvalidOptionError
 from pyllmtp.results import Chunk, Stats
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which begins it
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+
+def dim(text: str, stream: TextIO) -> str:
+    styled = text and stream.isatty() and not os.environ.get("NO_COLOR")
+    return f"\033[2m{text}\033[0m" if styled else text
 
 
-def read_text(path: str) -> str:
-    """A text file, or standard input for "-", whatever its byte-order mark and line ends."""
-    name = "Standard input" if path == "-" else path
-    try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
-        text = data.decode(next((e for m, e in _MARKS.items() if data.startswith(m)), "utf-8-sig"))
-    except OSError as error:
-        raise InvalidOptionError(f"Cannot read {name}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise InvalidOptionError(
-            f"{name} is not UTF-8 text (see byte {error.start}). Save it as UTF-8."
-        ) from None
-    if "\0" in text:
-        raise InvalidOptionError(f"{name} holds NUL bytes. Save it as UTF-8 text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+class Printer:
+    """Reasoning goes to standard error, so that a pipe gets only the answer."""
+
+    def __init__(self) -> None:
+        self.text = self.reasoning = ""
+
+    def show(self, chunks: Iterable[Chunk]) -> Stats:
+        stats = Stats()
+        for chunk in chunks:
+            self.reasoning += chunk.reasoning
+            answer_begins = bool(self.reasoning and chunk.text and not self.text)
+            self.text, stats = self.text + chunk.text, chunk.stats or stats
+            _write(dim(chunk.reasoning, sys.stderr) + "\n\n" * answer_begins, sys.stderr)
+            _write(chunk.text, sys.stdout)
+        print()
+        return stats
 
 
-def print_stream(chunks: Iterable[Chunk]) -> tuple[str, Stats]:
-    encoding = sys.stdout.encoding or "utf-8"
-    text, stats = "", Stats()
-    for chunk in chunks:
-        print(chunk.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
-        text, stats = text + chunk.text, chunk.stats or stats
-    print()
-    return text, stats
+def _write(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)
 
 
 def summary(stats: Stats) -> str:
+    cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
     line = (
-        f"prompt: {stats.prompt_tokens} tokens, {stats.prompt_tps:.0f}/s | "
+        f"prompt: {stats.prompt_tokens} tokens{cached}, {stats.prompt_tps:.0f}/s | "
         f"answer: {stats.completion_tokens} tokens, {stats.decode_tps:.1f}/s | drafts: "
     )
     if not stats.drafted:

@@ -59,6 +59,7 @@ class DepthPolicy:
         self._head, self._lookup = Odds(0.7, 1.0), Odds(0.5, 0.9)
         self._usual_sureness = 0.3
         self._step_seconds = 0.0
+        self._sequences = 1
         self._depth = self._last_length = 0
         self._idle_seconds = 0.0
 
@@ -68,6 +69,8 @@ class DepthPolicy:
         if key not in self._by_situation:
             self._by_situation[key] = VerifyCosts(like=self._costs)
         self._costs = self._by_situation[key]
+        self._step_seconds *= sequences / self._sequences  # a first guess, until it is measured
+        self._sequences = sequences
 
     def choose(self, head: Iterator[float], limit: int, matched: int, copied: int) -> Choice:
         """Choose between up to `limit` steps of the head, and a lookup draft of `copied` tokens.

@@ -13,6 +13,9 @@ from pyllmtp.llama.context import HiddenRows
 from pyllmtp.llama.lookup import NO_MATCH, Lookup, Match
 from pyllmtp.llama.sampler import Guess
 
+# The head catches up this near a prompt's end, so that the checkpoints there hold its work.
+_PROMPT_TAIL = 16
+
 
 @dataclass
 class _Offer:
@@ -42,7 +45,6 @@ class AdaptiveDrafter:
         self._most_drafts = most_drafts
         self._lookups: dict[int, Lookup] | None = defaultdict(Lookup) if lookup else None
         self._offers: dict[int, _Offer] = {}
-        self._length = 0
 
     def begin(self, sequence: Sequence) -> None:
         if self._head:
@@ -55,15 +57,15 @@ class AdaptiveDrafter:
     def read(self, sequence: Sequence, hidden: HiddenRows) -> None:
         if self._head:
             self._head.absorb(sequence, hidden, [])
-            if sequence.n_max and not sequence.unread:
+            if sequence.n_max and sequence.unread < _PROMPT_TAIL:
                 self._head.catch_up(sequence)
 
     def propose(self, sequences: list[Sequence]) -> list[list[int]]:
         offers = [self._offer(sequence) for sequence in sequences]
         self._offers = {offer.sequence.slot: offer for offer in offers}
         self._policy.situate(max(len(s.tokens) for s in sequences), len(sequences))
-        limit = max(offer.limit for offer in offers)
-        steps = self._head_steps([offer for offer in offers if offer.limit])
+        limit = min(offer.limit for offer in offers)
+        steps = self._head_steps(offers)
         if all(sequence.adaptive for sequence in sequences):
             matched = min(offer.match.length for offer in offers)
             copied = min(len(offer.match.continuation) for offer in offers)
@@ -73,11 +75,11 @@ class AdaptiveDrafter:
         else:
             choice = Choice("lookup", max(sequence.n_max for sequence in sequences))
         drafts = [offer.draft(choice) for offer in offers]
-        self._length = max(map(len, drafts))
-        return drafts
+        length = min(map(len, drafts))
+        return [draft[:length] for draft in drafts]
 
-    def charge(self, seconds: float) -> None:
-        self._policy.record_verify(self._length, seconds)
+    def charge(self, length: int, seconds: float) -> None:
+        self._policy.record_verify(length, seconds)
 
     def observe(self, sequence: Sequence, written: list[int], hidden: HiddenRows) -> None:
         offer = self._offers.pop(sequence.slot)
@@ -101,20 +103,18 @@ class AdaptiveDrafter:
 
     def _head_steps(self, offers: list[_Offer]) -> Iterator[float]:
         """Run the head one step for each item taken, and yield its mean confidence."""
-        if not self._head or not offers:
+        if not self._head:
             return
         sequences = [offer.sequence for offer in offers]
         for sequence in sequences:
             self._head.catch_up(sequence)
         started = perf_counter()
-        for step, guesses in enumerate(self._head.guesses(sequences)):
+        for guesses in self._head.guesses(sequences):
             self._policy.record_step(perf_counter() - started)
-            kept = []
-            for offer, guess in zip(offers, guesses, strict=True):
-                if len(offer.guesses) == step < offer.limit and guess.confidence >= self._p_min:
-                    offer.guesses.append(guess)
-                    kept.append(guess.confidence)
-            if not kept:
+            confidence = sum(guess.confidence for guess in guesses) / len(guesses)
+            if confidence < self._p_min:
                 return
-            yield sum(kept) / len(kept)
+            for offer, guess in zip(offers, guesses, strict=True):
+                offer.guesses.append(guess)
+            yield confidence
             started = perf_counter()

@@ -4,6 +4,7 @@ from time import perf_counter
 from typing import NamedTuple, Protocol
 
 from pyllmtp.decode.sequence import Sequence
+from pyllmtp.errors import PyllmtpError
 from pyllmtp.llama import Floats
 from pyllmtp.llama.context import HiddenRows
 
@@ -16,11 +17,8 @@ class Rows(NamedTuple):
 
 
 class Target(Protocol):
-    def begin(self, sequence: Sequence) -> None:
-        """Make the sequence's slot ready for it."""
-
-    def prefill(self, sequence: Sequence) -> HiddenRows:
-        """Cache one batch of the unread tokens, and return their hidden rows."""
+    def prefill(self, sequence: Sequence, most: int) -> HiddenRows:
+        """Cache one picture or a batch of unread tokens, and return their hidden rows."""
 
     def verify(self, sequences: list[Sequence], drafts: list[list[int]]) -> list[Rows]: ...
 
@@ -35,13 +33,13 @@ class Drafter(Protocol):
         """Take the hidden rows of prefilled tokens."""
 
     def propose(self, sequences: list[Sequence]) -> list[list[int]]:
-        """A draft for each sequence, shorter than its room."""
+        """A draft for each sequence, all of one length, and shorter than any sequence's room."""
 
     def observe(self, sequence: Sequence, written: list[int], hidden: HiddenRows) -> None:
         """Take the tokens of a round, and the hidden rows that they were drawn from."""
 
-    def charge(self, seconds: float) -> None:
-        """Take the time that verifying the last proposal cost."""
+    def charge(self, length: int, seconds: float) -> None:
+        """Take the time that verifying drafts of this length cost."""
 
 
 def run_round(target: Target, drafter: Drafter, sequences: list[Sequence]) -> None:
@@ -49,15 +47,20 @@ def run_round(target: Target, drafter: Drafter, sequences: list[Sequence]) -> No
 
     started = perf_counter()
     outputs = target.verify(sequences, drafts)
-    drafter.charge(perf_counter() - started)
+    drafter.charge(len(drafts[0]), perf_counter() - started)
 
     for sequence, draft, rows in zip(sequences, drafts, outputs, strict=True):
-        written = accept(sequence, draft, rows.logits)
-        drafter.observe(sequence, written, rows.hidden[: len(written)])
+        try:
+            written = accept(sequence, draft, rows.logits)
+        except PyllmtpError as error:  # from its own sampling settings, so the others go on
+            sequence.error = error
+        else:
+            drafter.observe(sequence, written, rows.hidden[: len(written)])
 
     # Last, because a rollback may decode again, which overwrites every sequence's rows.
     for sequence in sequences:
-        target.commit(sequence)
+        if not sequence.error:
+            target.commit(sequence)
 
 
 def accept(sequence: Sequence, draft: list[int], logits: Floats) -> list[int]:
@@ -65,7 +68,7 @@ def accept(sequence: Sequence, draft: list[int], logits: Floats) -> list[int]:
     written, accepted = [], 0
     for row, guess in zip(logits, [*draft, None], strict=True):
         written.append(sequence.draw(row))
-        if written[-1] != guess or sequence.done:
+        if written[-1] != guess or sequence.must_pause:
             break
         accepted += 1
     sequence.stats.count_round(len(draft), accepted)

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from pyllmtp.decode.round import Rows
 from pyllmtp.decode.sequence import Sequence
 from pyllmtp.llama.context import Context, HiddenRows, Span
+from pyllmtp.llama.vision import Picture
 from pyllmtp.options import MOST_DRAFTS
 
 _RING_STEP = 256  # every cache's size is a multiple of this
@@ -27,26 +30,24 @@ class ModelTarget:
         # cells than plain decoding does, and attention would add them up in another order.
         return min(most, _RING_STEP - 1 - sequence.cached % _RING_STEP)
 
-    def begin(self, sequence: Sequence) -> None:
-        self._context.remove(sequence.slot, 0)
-        sequence.cached = 0
-
-    def prefill(self, sequence: Sequence) -> HiddenRows:
-        context = self._context
-        count = min(sequence.unread, context.n_batch)
+    def prefill(self, sequence: Sequence, most: int) -> HiddenRows:
+        context, start = self._context, sequence.cached
         context.use_threads(context.model.prompt_threads)
         try:
-            self._cache(sequence, count)
+            if picture := sequence.pictures.get(start):
+                return self._look(sequence, picture)
+            gaps = (place - start for place in sequence.pictures if place > start)
+            self._cache(sequence, count := min([most, context.n_batch, *gaps]))
             context.wait()
+            return context.hidden_rows(count)
         finally:
             context.use_threads(context.model.threads)
-        return context.hidden_rows(count)
 
     def verify(self, sequences: list[Sequence], drafts: list[list[int]]) -> list[Rows]:
         spans = []
         for sequence, draft in zip(sequences, drafts, strict=True):
             slot, size = sequence.slot, len(draft) + 1
-            saved = self._context.save_recurrent(slot) if len(draft) > self.free_rollback else None
+            saved = self._context.save(slot, False) if len(draft) > self.free_rollback else None
             self._verified[slot] = sequence.cached + size, saved
             spans.append(Span(slot, sequence.cached, [sequence.tokens[-1], *draft], size))
         self._before_pass()
@@ -63,12 +64,23 @@ class ModelTarget:
         end, saved = self._verified.pop(sequence.slot)
         keep = len(sequence.tokens) - 1
         if keep < end and saved is not None:
-            self._context.restore_recurrent(sequence.slot, saved)
+            self._context.restore(sequence.slot, saved, whole=False)
             self._context.remove(sequence.slot, sequence.cached)
             self._cache(sequence, sequence.unread)
         elif keep < end:
             self._context.remove(sequence.slot, keep)
         sequence.cached = keep
+
+    def _look(self, sequence: Sequence, picture: Picture) -> HiddenRows:
+        """The head gets one row for each position, spread over those of the last batch."""
+        self._before_pass()
+        batch = picture.decode(self._context, sequence.slot, sequence.cached)
+        self._context.wait()
+        rows, positions = self._context.hidden_rows(batch), len(picture.signature)
+        sequence.cached += positions
+        if self._context.exports != "all":
+            return rows[:0]
+        return np.take(rows, np.linspace(0, batch - 1, positions).round().astype(int), axis=0)
 
     def _cache(self, sequence: Sequence, count: int) -> None:
         start = sequence.cached

@@ -8,7 +8,7 @@ import numpy as np
 from pyllmtp.draft.head import Head
 from pyllmtp.draft.scorer import Scorer, Text
 from pyllmtp.llama import Floats
-from pyllmtp.llama.context import Context, HiddenRows, Span
+from pyllmtp.llama.context import Context, HiddenRows, Span, State
 from pyllmtp.llama.sampler import Guess
 
 
@@ -54,8 +54,14 @@ class SharedCacheHead(Head):
         super().__init__(scorer, target, None)
         self._newest: dict[int, Floats] = {}
 
-    def begin(self, text: Text, reuse: bool) -> None:
-        self._newest.pop(text.slot, None)
+    def rewind(self, slot: int, position: int) -> None:
+        self._newest.pop(slot, None)
+
+    def save(self, slot: int) -> State:
+        return {}
+
+    def restore(self, slot: int, state: State) -> None:
+        pass
 
     def absorb(self, text: Text, rows: HiddenRows, written: Sequence[int]) -> None:
         if len(rows):  # a prefill exports none

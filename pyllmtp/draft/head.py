@@ -1,6 +1,7 @@
 """An MTP head. Its entry at position p pairs token p with the model's hidden row p - 1."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from pyllmtp.draft.scorer import Scorer, Text
-from pyllmtp.llama.context import Context, HiddenRows, Span
+from pyllmtp.errors import DecodeError
+from pyllmtp.llama.context import Context, HiddenRows, Span, State
 from pyllmtp.llama.sampler import Guess
 from pyllmtp.options import MOST_DRAFTS
 
@@ -37,11 +39,35 @@ class Head:
         self._backlogs: dict[int, _Backlog] = {}
 
     def begin(self, text: Text, reuse: bool) -> None:
-        self._backlogs[text.slot] = _Backlog([np.zeros(self._target.model.width, np.float32)])
         if vocabulary := self._scorer.vocabulary:
             if not reuse:
                 vocabulary.forget()
             vocabulary.learn(text.tokens)
+
+    def rewind(self, slot: int, position: int) -> None:
+        """Be ready for a text whose first `position` tokens are in the model's cache."""
+        self.fetch_rows()
+        backlog = self._backlogs.setdefault(slot, _Backlog([]))
+        if backlog.start <= position < backlog.start + len(backlog.rows) and position:
+            del backlog.rows[position - backlog.start + 1 :]
+        else:  # the row before `position` is gone, which spoils one entry
+            backlog.rows = [np.zeros(self._target.model.width, np.float32)]
+            backlog.start = position
+        backlog.stale |= self._context.end(slot) < backlog.start
+
+    def save(self, slot: int) -> State:
+        self.fetch_rows()
+        backlog = self._backlogs[slot]
+        state: State = {"rows": np.array(backlog.rows), "start": np.array(backlog.start)}
+        return state if backlog.stale else state | {"head": self._context.save(slot, whole=True)}
+
+    def restore(self, slot: int, state: State) -> None:
+        """A state with no part of ours, or one that does not fit, only costs acceptance."""
+        backlog = _Backlog(list(state.get("rows", ())), int(state.get("start", 0)))
+        self._backlogs[slot] = backlog
+        with suppress(KeyError, DecodeError):
+            self._context.restore(slot, state["head"], whole=True)
+            backlog.stale = False
 
     def absorb(self, text: Text, rows: HiddenRows, written: Sequence[int]) -> None:
         """Take the hidden rows of newly cached tokens. They are read only if a draft needs them."""

@@ -25,6 +25,7 @@ from pyllmtp.options import MOST_DRAFTS, EngineOptions
 
 # A matrix of values, or the indices of rows that are still on the model's device.
 HiddenRows = NDArray[Any]
+State = dict[str, NDArray[Any]]  # a sequence's saved parts, by name
 
 _TYPES = {text_of(lib.ggml_type_name(i)): i for i in range(lib.GGML_TYPE_COUNT)}
 _FLASH_ATTN = {
@@ -77,12 +78,15 @@ class Context(Resource):
         self._outputs = 0
 
     @classmethod
-    def for_head(cls, model: Model, options: EngineOptions, n_ctx: int, target: "Context") -> Self:
+    def for_head(
+        cls, model: Model, options: EngineOptions, n_ctx: int, target: "Context", own_cache: bool
+    ) -> Self:
         types = options["cache_type_k_draft"], options["cache_type_v_draft"]
         params = _params(options, n_ctx, *types)
         params.ctx_type = lib.LLAMA_CONTEXT_TYPE_MTP
         params.ctx_other = target.llama
-        params.n_outputs_max = params.n_outputs_max_per_seq = 1
+        params.kv_unified = own_cache  # so that backlogs of any lengths and slots share one pass
+        params.n_outputs_max, params.n_outputs_max_per_seq = params.n_seq_max, 1
         return cls(model, params, target)
 
     def export_hidden_rows(self, which: Literal["outputs", "all"]) -> None:
@@ -155,33 +159,42 @@ class Context(Resource):
         if not lib.llama_memory_seq_rm(self._memory, slot, start, end):
             raise DecodeError(f"llama.cpp refused to roll its cache back to position {start}.")
 
-    def save_recurrent(self, slot: int) -> NDArray[np.uint8]:
-        """The part of a sequence's state that `remove` cannot take back."""
-        flags = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-        state = np.empty(lib.llama_state_seq_get_size_ext(self.llama, slot, flags), np.uint8)
+    def end(self, slot: int) -> int:
+        return int(lib.llama_memory_seq_pos_max(self._memory, slot)) + 1
+
+    def state_size(self, slot: int, whole: bool) -> int:
+        return int(lib.mtp_state_save(self.handle, slot, whole, ffi.NULL, 0))
+
+    def save(self, slot: int, whole: bool) -> NDArray[np.uint8]:
+        """A sequence's state. Unless `whole`, only the part that `remove` cannot take back."""
+        state = np.empty(self.state_size(slot, whole), np.uint8)
         data = ffi.from_buffer("uint8_t[]", state)
-        size = lib.llama_state_seq_get_data_ext(self.llama, data, len(data), slot, flags)
-        check(size, DecodeError, "Could not save the recurrent state")
+        size = lib.mtp_state_save(self.handle, slot, whole, data, len(data))
+        self.model.placement.check_workers()
+        check(size, DecodeError, "Could not save a sequence's state")
         return state
 
-    def restore_recurrent(self, slot: int, state: NDArray[np.uint8]) -> None:
-        flags = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+    def restore(self, slot: int, state: NDArray[np.uint8], whole: bool) -> None:
+        if whole:
+            self.remove(slot, 0)
         data = ffi.from_buffer("uint8_t[]", state)
-        size = lib.llama_state_seq_set_data_ext(self.llama, data, len(data), slot, flags)
-        check(size, DecodeError, "Could not restore the recurrent state")
+        done = lib.mtp_state_restore(self.handle, slot, whole, data, len(data))
+        check(done, DecodeError, "llama.cpp could not restore a saved state")
 
 
 def model_context_params(options: EngineOptions, n_ctx: int) -> Any:
     params = _params(options, n_ctx, options["cache_type_k"], options["cache_type_v"])
     params.n_rs_seq = options["n_max"] if options["spec_type"] != "none" else 0
-    params.n_outputs_max = params.n_outputs_max_per_seq = MOST_DRAFTS + 1
+    params.n_outputs_max_per_seq = MOST_DRAFTS + 1
+    params.n_outputs_max = params.n_seq_max * params.n_outputs_max_per_seq
     params.moe_cache_size = options["moe_cache_mib"] << 20
     return params
 
 
 def _params(options: EngineOptions, n_ctx: int, type_k: str, type_v: str) -> Any:
     params = lib.llama_context_default_params()
-    params.n_ctx = -(-n_ctx // 256) * 256
+    params.n_seq_max = slots = options["n_parallel"]
+    params.n_ctx = slots * -(-n_ctx // (256 * slots)) * 256
     params.n_batch = min(options["n_batch"] or options["n_ubatch"], params.n_ctx)
     params.n_ubatch = min(options["n_ubatch"], params.n_batch)
     params.n_threads = params.n_threads_batch = options["n_threads"] or usable_cores()

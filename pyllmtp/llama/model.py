@@ -7,7 +7,7 @@ from typing import Any
 
 from pyllmtp.errors import InvalidOptionError, ModelLoadError
 from pyllmtp.llama.cores import usable_cores
-from pyllmtp.llama.native import Resource, check, ffi, flush_log, kernel_sets, lib, report
+from pyllmtp.llama.native import Resource, check, encoded, ffi, flush_log, kernel_sets, lib, report
 from pyllmtp.llama.placement import Placement
 from pyllmtp.options import EngineOptions
 
@@ -52,6 +52,8 @@ class Model(Resource):
         llama = lib.mtp_model_llama(handle)
         self._vocab = lib.llama_model_get_vocab(llama)
         self.n_vocab: int = lib.llama_vocab_n_tokens(self._vocab)
+        begins = lib.llama_vocab_get_add_bos(self._vocab)
+        self.start: list[int] = [lib.llama_vocab_bos(self._vocab)] if begins else []
         self.width: int = lib.llama_model_n_embd_out(llama)
         self.sliding_window: int = lib.llama_model_n_swa(llama)
         self.recurrent: bool = lib.llama_model_is_recurrent(llama) or lib.llama_model_is_hybrid(
@@ -62,30 +64,20 @@ class Model(Resource):
         return {line[0]: line[1] for line in report(lib.mtp_report_tensors(self.handle))}
 
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
-        return self._tokens(lib.mtp_tokenize, text, add_special, parse_special)
-
-    def tokenize_question(self, text: str) -> list[int]:
-        return self._tokens(lib.mtp_tokenize_question, text)
+        data, count = encoded(text), ffi.new("size_t *")
+        tokens = lib.mtp_tokenize(self.handle, data, len(data), add_special, parse_special, count)
+        return list(ffi.unpack(check(tokens, InvalidOptionError, "Could not tokenize"), count[0]))
 
     def detokenize(self, tokens: list[int], special: bool) -> str:
         return self._bytes(lib.mtp_detokenize, tokens, len(tokens), special).decode(
             errors="replace"
         )
 
-    def piece(self, token: int) -> bytes:
-        return self._bytes(lib.mtp_piece, token, False)
+    def piece(self, token: int, special: bool) -> bytes:
+        return self._bytes(lib.mtp_piece, token, special)
 
     def ends_turn(self, token: int) -> bool:
         return bool(lib.llama_vocab_is_eog(self._vocab, token))
-
-    def _tokens(self, call: Any, text: str, *arguments: object) -> list[int]:
-        try:
-            data = text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidOptionError(f"The text is not valid Unicode: {error}.") from None
-        count = ffi.new("size_t *")
-        tokens = call(self.handle, data, len(data), *arguments, count)
-        return list(ffi.unpack(check(tokens, InvalidOptionError, "Could not tokenize"), count[0]))
 
     def _bytes(self, call: Any, *arguments: object) -> bytes:
         size = ffi.new("size_t *")

@@ -1,5 +1,6 @@
 """The native module: its start-up, its log, its errors and the lifetime of its objects."""
 
+import json
 import logging
 import os
 import weakref
@@ -9,7 +10,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllmtp.errors import ModelLoadError, PyllmtpError
+from pyllmtp.errors import InvalidOptionError, ModelLoadError, PyllmtpError
 from pyllmtp.llama.library import BACKEND_FOLDER, module
 
 ffi: Any = module.ffi
@@ -24,6 +25,9 @@ _LEVELS = {"2": logging.INFO, "3": logging.WARNING, "4": logging.ERROR}
 
 def text_of(pointer: Any) -> str:
     return str(ffi.string(pointer).decode(errors="replace"))
+
+
+LLAMA_COMMIT = text_of(lib.mtp_llama_commit())
 
 
 def flush_log(quietly: bool = False) -> list[str]:
@@ -59,6 +63,21 @@ def view(pointer: Any, rows: int, width: int) -> Floats:
 def report(pointer: Any) -> list[list[str]]:
     text = text_of(check(pointer, ModelLoadError, "Could not examine the model"))
     return [line.split("\t") for line in text.splitlines()]
+
+
+def encoded(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidOptionError(f"The text is not valid Unicode: {error}.") from None
+
+
+def to_json(value: object) -> bytes:
+    return encoded(json.dumps(value, ensure_ascii=False))
+
+
+def from_json(pointer: Any, kind: type[PyllmtpError], what: str, remedy: str = "") -> Any:
+    return json.loads(text_of(check(pointer, kind, what, remedy)))
 
 
 def is_portable() -> bool:

@@ -2,11 +2,11 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol, TypedDict
 
 from pyllmtp.errors import DecodeError, InvalidOptionError
 from pyllmtp.llama.model import Model
-from pyllmtp.llama.native import Floats, Resource, check, failure, ffi, lib
+from pyllmtp.llama.native import Floats, Resource, check, failure, ffi, lib, to_json
 from pyllmtp.options import RequestOptions
 
 
@@ -15,8 +15,28 @@ class Guess(Protocol):
     confidence: float  # the probability of the head's best token among its best ten
 
 
+class Rules(TypedDict, total=False):
+    """What binds an answer. native/constraint.cpp reads them."""
+
+    grammar: str
+    json_schema: Any
+    lazy: bool  # the grammar waits for one of the triggers, which are patterns or tokens
+    triggers: list[str | int]
+    knows_markup: bool  # the grammar covers the opening and the reasoning too
+    opening: str  # the end of the prompt that belongs to the answer's turn
+    reasoning_start: str
+    reasoning_ends: list[str]
+    reasoning_budget: int
+
+
 class Sampler(Resource):
-    def __init__(self, model: Model, request: RequestOptions, prompt: Sequence[int]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        request: RequestOptions,
+        prompt: Sequence[int],
+        rules: Rules | None = None,
+    ) -> None:
         seed, window = request["seed"], request["repeat_last_n"]
         biases = ffi.new("struct llama_logit_bias[]", list((request["logit_bias"] or {}).items()))
         settings = {
@@ -36,7 +56,13 @@ class Sampler(Resource):
         }
         recent = list(prompt[max(0, len(prompt) - window) :])
         handle = lib.mtp_sampler_new(model.handle, [settings], recent, len(recent))
-        super().__init__(check(handle, InvalidOptionError, "Bad sampling"), lib.mtp_sampler_free)
+        super().__init__(
+            check(handle, InvalidOptionError, "Bad sampling"), lib.mtp_sampler_free, model
+        )
+        if rules:
+            done = lib.mtp_sampler_constrain(handle, model.handle, to_json(rules))
+            remedy = "A grammar is GBNF with a rule named root, and a schema is JSON Schema."
+            check(done, InvalidOptionError, "The grammar or schema is not valid", remedy)
 
     def draw(self, logits: Floats, position: int) -> int:
         """The token at `position`, which from now on counts toward the penalties."""

@@ -9,11 +9,12 @@ from pyllmtp.draft.families import ChainedHeads, SharedCacheHead
 from pyllmtp.draft.head import WINDOW, Head
 from pyllmtp.draft.scorer import Scorer
 from pyllmtp.draft.vocabulary import CAPACITY, COMMON
-from pyllmtp.errors import DecodeError, ModelLoadError, MTPUnavailableError
+from pyllmtp.errors import DecodeError, InvalidOptionError, ModelLoadError, MTPUnavailableError
 from pyllmtp.llama.context import Context, model_context_params
 from pyllmtp.llama.matrix import TrimmedMatrix
 from pyllmtp.llama.model import Model
 from pyllmtp.llama.placement import Placement
+from pyllmtp.llama.vision import Vision
 from pyllmtp.load.sources import Sources
 from pyllmtp.models.file import ModelFile
 from pyllmtp.options import MOST_DRAFTS, EngineOptions
@@ -36,7 +37,16 @@ class Parts:
         dry: bool = False,
         on_progress: Callable[[float], object] = lambda share: None,
     ) -> None:
-        self._options, self._n_ctx = options, n_ctx
+        self._options = options
+        params = model_context_params(options, n_ctx)
+        # As in llama-server, the slots share out the context.
+        self.slot_size: int = n_ctx if params.n_seq_max == 1 else params.n_ctx // params.n_seq_max
+        if params.n_outputs_max > params.n_ubatch:
+            raise InvalidOptionError(
+                f"n_parallel={params.n_seq_max} needs n_batch and n_ubatch of at least "
+                f"{params.n_outputs_max}. Raise them, or lower n_parallel."
+            )
+        self.vision: Vision | None = None
         self.head: Head | None = None
         self.head_context: Context | None = None
         self.common_tokens = self.backlog_rows = 0
@@ -51,11 +61,13 @@ class Parts:
                     on_progress=on_progress,
                 )
             )
-            params = model_context_params(options, n_ctx)
             self.context = self._owner.enter_context(Context(self.model, params))
             if sources.head:
                 model = self.model if sources.head_inside else self._sidecar(sources.head)
                 self.head = self._head(sources.head, model, sources.model.output_share)
+            if (projector := sources.projector) and not dry:
+                vision = Vision(projector.path, projector.fingerprint, self.model, params.n_ubatch)
+                self.vision = self._owner.enter_context(vision)
             try:
                 placement.check_workers()
             except DecodeError as error:
@@ -80,7 +92,7 @@ class Parts:
         return model
 
     def _head(self, file: ModelFile, model: Model, output_share: float) -> Head:
-        options, target, n_ctx = self._options, self.context, self._n_ctx
+        options, target, n_ctx = self._options, self.context, self.slot_size
         size = WINDOW if options["draft_window"] == "auto" else options["draft_window"]
         window = size if size and size < n_ctx and not file.shares_cache else None
         cells = min(n_ctx, window + target.n_batch + MOST_DRAFTS) if window else n_ctx
@@ -89,8 +101,9 @@ class Parts:
                 "cache_type_k_draft": options["cache_type_k"],
                 "cache_type_v_draft": options["cache_type_v"],
             }
-        context = self._owner.enter_context(Context.for_head(model, options, cells, target))
-        self.head_context = context
+        cells *= options["n_parallel"]
+        context = Context.for_head(model, options, cells, target, not file.shares_cache)
+        self.head_context = self._owner.enter_context(context)
 
         blocks = len(file.head_layers)
         trimmable = file.architecture in _TRIMMABLE and blocks == 1
@@ -101,7 +114,7 @@ class Parts:
         scorer = Scorer(context, self._matrix(context) if trimmable else None, tolerance)
         if file.shares_cache:
             return SharedCacheHead(scorer, target)
-        self.backlog_rows = min(n_ctx, (window or WINDOW) + target.n_batch)
+        self.backlog_rows = options["n_parallel"] * min(n_ctx, (window or WINDOW) + target.n_batch)
         if blocks > 1:
             return ChainedHeads(scorer, target, window, blocks)
         if not model.dry:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pyllmtp.draft.vocabulary import CAPACITY
 from pyllmtp.errors import ModelLoadError
-from pyllmtp.llama import flush_log
+from pyllmtp.llama import flush_log, vision
 from pyllmtp.llama.context import model_context_params
 from pyllmtp.llama.devices import cpu
 from pyllmtp.llama.placement import Placement
@@ -27,6 +27,7 @@ class Plan:
     n_ctx: int
     memory: dict[str, Counter[str]]  # by device: bytes of weights, cache, compute, head and other
     warnings: list[str]
+    spare_host_memory: int
 
 
 def free_memory(placement: Placement) -> dict[str, int]:
@@ -53,7 +54,9 @@ def make_plan(sources: Sources, options: EngineOptions) -> Plan:
         fitted = placement.fitted(sources.model.path, sources.head_inside, context, margins)
     if options["n_gpu_layers"] is not None:
         fitted = placement
-    return _measure(sources, options, fitted, min(n_ctx, context.n_ctx or n_ctx))
+    fitting = min(n_ctx, context.n_ctx or n_ctx)
+    unchanged = fitted is placement and fitting == n_ctx
+    return plan if unchanged else _measure(sources, options, fitted, fitting)
 
 
 def why_it_cannot_fit(plan: Plan, options: EngineOptions) -> str | None:
@@ -95,7 +98,11 @@ def _measure(sources: Sources, options: EngineOptions, placement: Placement, n_c
             copies = sources.head.tensor_bytes[matrix] * CAPACITY // model.n_vocab
             memory[head.model.tensor_devices()[matrix]]["head"] += copies
         memory["CPU"]["head"] += 4 * model.width * parts.backlog_rows
-        memory["CPU"]["other"] += model.n_vocab * (_TOKENIZER_BYTES + 4 * (MOST_DRAFTS + 1))
+        logits = 4 * (MOST_DRAFTS + 1) * options["n_parallel"]
+        memory["CPU"]["other"] += model.n_vocab * (_TOKENIZER_BYTES + logits)
+        if sources.projector:
+            for device, size in vision.measure(sources.projector.path, model)[0].items():
+                memory[device]["other"] += size
         warnings = find_fallbacks(parts, options)
     flush_log(quietly=True)
-    return Plan(placement, n_ctx, memory, warnings)
+    return Plan(placement, n_ctx, memory, warnings, cpu().memory()[0] - memory["CPU"].total())

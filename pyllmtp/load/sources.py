@@ -1,7 +1,8 @@
-"""The files of one engine: the model, and the one that holds its head."""
+"""The files of one engine: the model, the one that holds its head, and its projector."""
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from pyllmtp.errors import ModelLoadError, MTPUnavailableError
@@ -14,6 +15,7 @@ from pyllmtp.options import EngineOptions
 class Sources:
     model: ModelFile
     head: ModelFile | None  # the model's own file, another, or none
+    projector: ModelFile | None
 
     @property
     def head_inside(self) -> bool:
@@ -26,8 +28,9 @@ class Sources:
             raise ModelLoadError(
                 f"{model.path} holds only an MTP head. Pass it as draft_model, beside its model."
             )
+        projector = _projector(options["mmproj"])
         if options["spec_type"] not in ("auto", "draft-mtp"):
-            return cls(model, None)
+            return cls(model, None, projector)
         sidecar = options["draft_model"]
         head = ModelFile.read(locate(sidecar)) if sidecar else model
         problem = head.why_no_head or _mismatch(model, head)
@@ -36,7 +39,14 @@ class Sources:
                 f"{head.path} cannot draft with MTP: {problem}. Use a GGUF that keeps its MTP "
                 "layer, or give this model's own head as draft_model."
             )
-        return cls(model, None if problem else head)
+        return cls(model, None if problem else head, projector)
+
+
+def _projector(path: str | os.PathLike[str] | None) -> ModelFile | None:
+    file = ModelFile.read(locate(Path(path))) if path else None
+    if file and file.architecture != "clip":
+        raise ModelLoadError(f"{file.path} is not a projector. Give the model's mmproj file.")
+    return file
 
 
 def _mismatch(model: ModelFile, head: ModelFile) -> str | None:

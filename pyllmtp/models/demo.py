@@ -1,22 +1,18 @@
 """The demo model: SmolLM2-135M-Instruct with the head that this project trained."""
 
 import hashlib
-import os
 import tempfile
 from pathlib import Path
 
 import huggingface_hub
 
 from pyllmtp.errors import ModelLoadError
+from pyllmtp.files import cache_folder
 from pyllmtp.models.smollm import convert
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD = Path(__file__).with_name("demo_head.gguf")
 _FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pyllmtp"
 
 
 def demo_model() -> Path:

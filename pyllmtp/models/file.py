@@ -1,6 +1,8 @@
 """What a GGUF file holds, known before any weight is loaded."""
 
+import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +12,7 @@ from pyllmtp.models.locate import shard_names
 
 # These keep the head's tensors in the file, but llama.cpp has no graph for them.
 _NO_HEAD_GRAPH = {"glm4", "exaone4", "exaone-moe", "bailingmoe2"}
+_SAMPLE = 4096  # bytes
 _SAMPLING_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -35,6 +38,18 @@ class ModelFile:
     @property
     def architecture(self) -> str:
         return str(self.values.get("general.architecture", ""))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of samples from all through the weights, since fine-tunes share their headers."""
+        digest = hashlib.sha256(repr(sorted(self.tensor_bytes.items())).encode())
+        for name in shard_names(str(self.path)):
+            with Path(name).open("rb", buffering=0) as file:
+                size = file.seek(0, 2)
+                for place in range(0, size, max(_SAMPLE, size // 256)):
+                    file.seek(place)
+                    digest.update(file.read(_SAMPLE))
+        return digest.hexdigest()[:32]
 
     def number(self, key: str) -> int:
         value = self.values.get(f"{self.architecture}.{key}")

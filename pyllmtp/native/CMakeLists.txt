@@ -10,11 +10,11 @@ add_custom_command(
 # A top-level module, so that `import pyllmtp` in a checkout finds the installed one.
 Python_add_library(_pyllmtp_native MODULE WITH_SOABI
   "${CMAKE_CURRENT_BINARY_DIR}/bindings.c"
-  context.cpp lookup.cpp matrix.cpp model.cpp reports.cpp rpc.cpp runtime.cpp sampler.cpp
-  kernels/kernels.cpp kernels/plan.cpp)
+  chat.cpp constraint.cpp context.cpp lookup.cpp matrix.cpp model.cpp reports.cpp rpc.cpp
+  runtime.cpp sampler.cpp vision.cpp kernels/kernels.cpp kernels/plan.cpp)
 target_include_directories(_pyllmtp_native PRIVATE .)
 target_include_directories(_pyllmtp_native SYSTEM PRIVATE ${LLAMA_INTERNALS})
-target_link_libraries(_pyllmtp_native PRIVATE llama-common)
+target_link_libraries(_pyllmtp_native PRIVATE llama-common mtmd)
 
 # Only the module's entry point is visible, so another llama.cpp in the process cannot clash.
 if(APPLE)

@@ -58,3 +58,25 @@ bool mtp_keep_rows_on_device(mtp_context *context, mtp_context *reader) {
         return false;
     });
 }
+
+static llama_state_seq_flags extent(bool whole) {
+    return whole ? 0 : LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
+}
+
+int64_t mtp_state_save(mtp_context *context, int32_t slot, bool whole, uint8_t *buffer,
+                       size_t size) {
+    return guarded([&]() -> int64_t {
+        llama_context *llama = context->llama.get();
+        return buffer ? llama_state_seq_get_data_ext(llama, buffer, size, slot, extent(whole))
+                      : llama_state_seq_get_size_ext(llama, slot, extent(whole));
+    });
+}
+
+bool mtp_state_restore(mtp_context *context, int32_t slot, bool whole, const uint8_t *state,
+                       size_t size) {
+    return guarded([&] {
+        llama_context *llama = context->llama.get();
+        return require(
+            llama_state_seq_set_data_ext(llama, state, size, slot, extent(whole)) == size, "");
+    });
+}

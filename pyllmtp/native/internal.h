@@ -55,6 +55,12 @@ template <class T> T require(T value, const char *otherwise) {
     return value;
 }
 
+// Lasts until the thread's next such result.
+inline const char *kept(std::string text) {
+    thread_local std::string last;
+    return (last = std::move(text)).c_str();
+}
+
 // A function of the CPU back end, which may be a module that was loaded at run time.
 void *cpu_function(const char *name);
 #define CPU_FUNCTION(name) reinterpret_cast<decltype(name) *>(pyllmtp::cpu_function(#name))

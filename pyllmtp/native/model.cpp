@@ -1,7 +1,6 @@
 // Loading a model, and its tokenizer.
 #include "internal.h"
 
-#include "chat.h"
 #include "common.h"
 #include "fit.h"
 
@@ -76,17 +75,4 @@ const char *mtp_detokenize(mtp_model *model, const int32_t *tokens, size_t count
 const char *mtp_piece(mtp_model *model, int32_t token, bool special, size_t *size) {
     return guarded(
         [&] { return hand_over(common_token_to_piece(model->vocab(), token, special), size); });
-}
-
-const int32_t *mtp_tokenize_question(mtp_model *model, const char *text, size_t size,
-                                     size_t *count) {
-    return guarded([&] {
-        common_chat_templates_inputs inputs;
-        inputs.messages.resize(1);
-        inputs.messages[0].role = "user";
-        inputs.messages[0].content = {text, size};
-        const auto templates = common_chat_templates_init(model->llama.get(), "");
-        const auto prompt = common_chat_templates_apply(templates.get(), inputs).prompt;
-        return hand_over(common_tokenize(model->vocab(), prompt.str(), true, true), count);
-    });
 }

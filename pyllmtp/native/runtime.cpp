@@ -1,8 +1,10 @@
 // Start-up, errors and the log.
 #include "internal.h"
 
+#include "build-info.h"
 #include "ggml-cpp.h"
 #include "log.h"
+#include "mtmd-helper.h"
 
 #include <cstdio>
 #include <mutex>
@@ -47,6 +49,7 @@ using namespace pyllmtp;
 bool mtp_init(const char *backend_folder) {
     return guarded([&] {
         llama_log_set(keep_log, nullptr);
+        mtmd_helper_log_set(keep_log, nullptr);
         common_log_set_verbosity_thold(-1);
         ggml_set_abort_callback(on_abort);
         if (backend_folder) ggml_backend_load_all_from_path(backend_folder);
@@ -67,6 +70,7 @@ const char *mtp_take_log() {
     return taken.c_str();
 }
 
+const char *mtp_llama_commit() { return llama_commit(); }
 const char *mtp_kernel_set(int index) { return kernel_set(index); }
 
 bool mtp_compute(ggml_context *context, ggml_tensor *result, const char *kernels, int threads) {

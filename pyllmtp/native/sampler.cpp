@@ -1,10 +1,12 @@
 // llama.cpp's sampler chain, ended by a Gumbel-max draw whose noise is a pure function of the seed,
 // the position and the token. The head drafts with the same noise.
+#include "constraint.h"
 #include "internal.h"
 
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <optional>
 #include <vector>
 
 using namespace pyllmtp;
@@ -13,6 +15,7 @@ using Candidates = std::vector<llama_token_data>;
 namespace {
 
 constexpr size_t GUESS_CANDIDATES = 64;
+constexpr size_t GRAMMAR_CANDIDATES = 1024;  // a grammar takes long over a whole vocabulary
 constexpr size_t CONFIDENCE_CANDIDATES = 10; // as llama-server reads p_min
 
 uint64_t scramble(uint64_t x) { // the finalizer of SplitMix64
@@ -64,6 +67,7 @@ struct mtp_sampler {
     std::vector<llama_token> biased;
     std::deque<llama_token> penalized;
     Candidates candidates;
+    std::optional<Constraint> constraint;
 
     bool penalizes() const {
         return settings.repeat_penalty != 1 || settings.frequency_penalty != 0 ||
@@ -77,8 +81,7 @@ struct mtp_sampler {
     }
 
     // All that can be among the top k once biases and penalties have moved their tokens.
-    void gather(const float *logits) {
-        const size_t top_k = settings.temperature > 0 ? settings.top_k : 1;
+    void gather(const float *logits, size_t top_k) {
         std::vector<llama_token> moved(penalized.begin(), penalized.end());
         moved.insert(moved.end(), biased.begin(), biased.end());
         std::sort(moved.begin(), moved.end());
@@ -106,6 +109,22 @@ struct mtp_sampler {
             if (score > best || (score == best && c->id < chosen)) best = score, chosen = c->id;
         }
         return chosen;
+    }
+
+    // The grammar judges only the free draw, unless it refuses that.
+    llama_token draw(const float *logits, int32_t position) {
+        gather(logits, settings.temperature > 0 ? settings.top_k : 1);
+        llama_token token = choose(position);
+        if (!constraint || token == LLAMA_TOKEN_NULL) return token;
+        if (const llama_token due = constraint->forced(); due != LLAMA_TOKEN_NULL) return due;
+        constraint->filter(candidates = {{token, 0, 0}});
+        if (!candidates.empty()) return token;
+        for (const size_t count : {GRAMMAR_CANDIDATES, vocabulary}) {
+            gather(logits, count);
+            constraint->filter(candidates);
+            if ((token = choose(position)) != LLAMA_TOKEN_NULL) break;
+        }
+        return token;
     }
 };
 
@@ -145,11 +164,19 @@ mtp_sampler *mtp_sampler_new(mtp_model *model, const mtp_sampling *s, const int3
 
 void mtp_sampler_free(mtp_sampler *sampler) { delete sampler; }
 
+bool mtp_sampler_constrain(mtp_sampler *sampler, mtp_model *model, const char *rules) {
+    return guarded([&] {
+        sampler->constraint.emplace(model->vocab(), common_json::parse(rules));
+        return true;
+    });
+}
+
 int32_t mtp_sampler_draw(mtp_sampler *sampler, const float *logits, int32_t position) {
     return guarded(-1, [&] {
-        sampler->gather(logits);
-        const llama_token token = sampler->choose(position);
-        require(token != LLAMA_TOKEN_NULL, "logit_bias bans every token, or the logits are NaN");
+        const llama_token token = sampler->draw(logits, position);
+        require(token != LLAMA_TOKEN_NULL,
+                "logit_bias bans every token that could follow, or the logits are NaN");
+        if (sampler->constraint) sampler->constraint->accept(token);
         sampler->accept(token);
         return token;
     });

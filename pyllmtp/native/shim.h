@@ -13,6 +13,7 @@ extern "C" {
 bool mtp_init(const char *backend_folder); // null where the back ends are linked in
 const char *mtp_error(void);
 const char *mtp_take_log(void); // each line starts with its level as a digit
+const char *mtp_llama_commit(void);
 const char *mtp_kernel_set(int index);
 // Computes a tensor of a context that holds its own data, for tests of the kernels.
 bool mtp_compute(struct ggml_context *context, struct ggml_tensor *result, const char *kernels,
@@ -46,8 +47,19 @@ const int32_t *mtp_tokenize(struct mtp_model *model, const char *text, size_t si
 const char *mtp_detokenize(struct mtp_model *model, const int32_t *tokens, size_t count,
                            bool special, size_t *size);
 const char *mtp_piece(struct mtp_model *model, int32_t token, bool special, size_t *size);
-const int32_t *mtp_tokenize_question(struct mtp_model *model, const char *text, size_t size,
-                                     size_t *count);
+
+// Requests and descriptions are JSON. A description lasts until the thread's next one.
+struct mtp_template;
+struct mtp_template *mtp_template_new(struct mtp_model *model, const char *source);
+void mtp_template_free(struct mtp_template *chat_template);
+const char *mtp_template_describe(struct mtp_template *chat_template);
+struct mtp_chat;
+struct mtp_chat *mtp_chat_new(struct mtp_template *chat_template, const char *request);
+void mtp_chat_free(struct mtp_chat *chat);
+const char *mtp_chat_describe(struct mtp_chat *chat);
+// Both give the whole message so far.
+const char *mtp_chat_read(struct mtp_chat *chat, const char *pieces);
+const char *mtp_chat_finish(struct mtp_chat *chat);
 
 // Tokens of one sequence at consecutive positions. The last `outputs` of them get logits.
 struct mtp_span {
@@ -66,6 +78,26 @@ const char *mtp_report_memory(struct mtp_context *context); // device, weights, 
 // Attention and matmuls: operation, weights, the layer's device, the device that runs it.
 const char *mtp_report_operations(struct mtp_context *context);
 
+// A sequence's state, whole or only the part that cannot be trimmed. With no buffer: its size.
+int64_t mtp_state_save(struct mtp_context *context, int32_t slot, bool whole, uint8_t *buffer,
+                       size_t size);
+bool mtp_state_restore(struct mtp_context *context, int32_t slot, bool whole, const uint8_t *state,
+                       size_t size);
+
+// Bytes by device, and the most tokens of an image if each must fit in one pass, or else 0.
+const char *mtp_vision_measure(const char *path, ggml_backend_dev_t device);
+struct mtp_vision;
+struct mtp_vision *mtp_vision_new(struct mtp_model *model, const char *path,
+                                  ggml_backend_dev_t device, int threads, int most_tokens);
+void mtp_vision_free(struct mtp_vision *vision);
+struct mtp_image;
+struct mtp_image *mtp_image_new(struct mtp_vision *vision, const uint8_t *file, size_t size,
+                                int64_t most_pixels);
+void mtp_image_free(struct mtp_image *image);
+const char *mtp_image_describe(struct mtp_image *image);
+bool mtp_image_decode(struct mtp_vision *vision, struct mtp_image *image, size_t part,
+                      struct mtp_context *context, int32_t slot, int32_t start);
+
 struct mtp_sampling {
     uint64_t seed;
     float temperature, top_p, min_p, repeat_penalty, frequency_penalty, presence_penalty;
@@ -82,6 +114,7 @@ struct mtp_sampler;
 struct mtp_sampler *mtp_sampler_new(struct mtp_model *model, const struct mtp_sampling *settings,
                                     const int32_t *recent, size_t count);
 void mtp_sampler_free(struct mtp_sampler *sampler);
+bool mtp_sampler_constrain(struct mtp_sampler *sampler, struct mtp_model *model, const char *rules);
 int32_t mtp_sampler_draw(struct mtp_sampler *sampler, const float *logits, int32_t position);
 // `tokens` names the token of each logit, or is null when they are the whole vocabulary's.
 struct mtp_guess mtp_sampler_guess(struct mtp_sampler *sampler, const float *logits,

@@ -9,9 +9,11 @@ from time import perf_counter
 import pytest
 
 from pyllmtp import Engine
+from pyllmtp.files import cache_folder
 from pyllmtp.llama import context, lookup, matrix, model, native, sampler
-from pyllmtp.models.demo import cache_folder, converted, demo_model
+from pyllmtp.models.demo import converted, demo_model
 from tests.benchmarks.race import LlamaServer, Work, in_turns, ratio, scout
+from tests.conftest import user
 from tests.makers import synthetic
 from tests.models.test_demo import QUESTIONS
 
@@ -42,7 +44,7 @@ def test_a_poor_head(benchmark):
 class Questions(Work):
     def ask(self, questions):
         with Engine(self.model, n_ctx=256) as engine:
-            self.prompts = [engine._question(question) for question in questions]
+            self.prompts = [engine.apply_template([user(q)]).token_ids for q in questions]
         return self
 
     def prompt(self, turn):

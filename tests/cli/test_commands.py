@@ -1,12 +1,15 @@
 import io
+import itertools
 import json
 import subprocess
 import sys
 
 import pytest
 
+from pyllmtp import Chunk
 from pyllmtp.cli import main
-from pyllmtp.cli.terminal import read_text
+from pyllmtp.cli.terminal import Printer
+from pyllmtp.files import read_text
 from pyllmtp.llama import kernel_sets
 from pyllmtp.models.demo import demo_model
 from tests.makers import synthetic
@@ -85,3 +88,48 @@ def test_inspect_says_why_there_is_no_head(capsys):
     assert main(["inspect", str(synthetic(only="trunk")), "-c", "4096"]) == 0
     out = capsys.readouterr().out
     assert "none: the tensors of its MTP layer were left out" in out and "GiB" in out
+
+
+def test_chat_remembers_stops_and_clears(capsys, monkeypatch):
+    lines = [
+        QUESTION,
+        "And what is the capital \\",
+        "of Italy?",
+        "Count to 99.",
+        "/image absent.png",
+        "Hi",
+        "/clear",
+    ]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join([*lines, QUESTION])))
+    show, turns = Printer.show, itertools.count()
+
+    def interrupted(chunks):
+        yield next(chunks)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(
+        Printer, "show", lambda self, c: show(self, interrupted(c) if next(turns) == 2 else c)
+    )
+    assert main(["chat", "--temp", "0", "-n", "24", "-c", "512"]) == 0
+    out, notes = capsys.readouterr()
+    assert out.count("Paris") >= 2 and "Rome" in out
+    assert "cached" in notes and "Stopped." in notes and "cannot read absent.png" in notes
+
+
+def test_reasoning_is_dim_and_stays_out_of_pipes(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    Printer().show([Chunk("", [], reasoning="Hm."), Chunk("Yes.", [])])
+    assert capsys.readouterr() == ("Yes.\n", "\033[2mHm.\033[0m\n\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_message_template_and_grammar_files(run, tmp_path, encoding):
+    texts = {
+        "messages": json.dumps([{"role": "user", "content": "1, 2, 3,"}], indent=1),
+        "chat-template-file": "{% for m in messages %}\n{{ m.content }}{% endfor %}",
+        "grammar-file": "# digits\nroot ::= [ ,0-9]{5}\n",
+    }
+    for name, text in texts.items():
+        (tmp_path / f"{name} é").write_text(text, encoding, newline="\r\n")
+    assert run(*(f"--{name}={tmp_path}/{name} é" for name in texts))[:2] == (0, " 4, 5\n")

@@ -15,7 +15,7 @@ OFFSETS = range(2 * (DEPTH + 1))
 
 
 class Bytes:
-    def piece(self, token):
+    def piece(self, token, special):
         return bytes([token])
 
     def ends_turn(self, token):
@@ -26,16 +26,16 @@ class Bytes:
 
 
 class ScriptedModel:
-    """Both protocols. It follows its script only while its cache holds exactly the script."""
+    """All three protocols. It follows its script only while its cache holds exactly the script."""
 
     def __init__(self, answer=ANSWER, wrong_at=None):
         self.script = [*PROMPT, *answer, *[END] * (DEPTH + 2)]
         self.wrong_at, self.caches, self.rows = wrong_at, {}, []
 
-    def begin(self, sequence):
+    def seat(self, sequence):
         self.caches[sequence.slot], sequence.cached = [], 0
 
-    def prefill(self, sequence):
+    def prefill(self, sequence, most):
         self.caches[sequence.slot], sequence.cached = sequence.tokens[:-1], len(sequence.tokens) - 1
 
     def verify(self, sequences, drafts):
@@ -61,11 +61,14 @@ class ScriptedModel:
         self.rows += list(hidden)
 
     def read(self, sequence, hidden): ...
-    def charge(self, seconds): ...
+    def charge(self, length, seconds): ...
+    def begin(self, sequence): ...
+    def note(self, sequence): ...
+    def release(self, sequence): ...
 
 
 def request(max_tokens=99, stop=None):
-    writer = TextWriter(Bytes(), stop)
+    writer = TextWriter(Bytes(), [stop] if stop else [])
     return Sequence(list(PROMPT), len(PROMPT) + max_tokens, Bytes(), writer, DEPTH, False)
 
 
@@ -78,7 +81,7 @@ def finish(scheduler, sequence):
 
 
 def run(model, **options):
-    scheduler, sequence = Scheduler(model, model), request(**options)
+    scheduler, sequence = Scheduler(model, model, model), request(**options)
     scheduler.submit(sequence)
     text = finish(scheduler, sequence)
     assert sequence.error is None
@@ -123,7 +126,7 @@ def test_a_refused_rollback_ends_only_its_request():
 
     model = ScriptedModel()
     model.commit = refuse
-    scheduler, first, second = Scheduler(model, model), request(), request()
+    scheduler, first, second = Scheduler(model, model, model), request(), request()
     scheduler.submit(first)
     scheduler.submit(second)
     assert finish(scheduler, second) == ANSWER.decode()
@@ -133,7 +136,7 @@ def test_a_refused_rollback_ends_only_its_request():
 def test_a_reader_that_falls_behind_holds_up_nobody():
     answer = ANSWER * 50
     model = ScriptedModel(answer)
-    scheduler, slow, quick = Scheduler(model, model), request(9999), request(3)
+    scheduler, slow, quick = Scheduler(model, model, model), request(9999), request(3)
     scheduler.submit(slow)
     scheduler.submit(quick)
     assert finish(scheduler, quick) == "abc"

@@ -7,7 +7,7 @@ import pytest
 from pyllmtp import PlacementWarning
 from pyllmtp.decode.depth import Choice, DepthPolicy
 from pyllmtp.llama.context import Context
-from tests.conftest import FAMILIES, MODELS, PROMPT, load
+from tests.conftest import FAMILIES, MODELS, PROMPT, assert_same_until_a_near_tie, load
 from tests.makers import synthetic
 from tests.test_parity import assert_parity
 
@@ -19,15 +19,6 @@ SETUPS = {
     "q8_0": ("tiny", Q8_CACHES, ["-ctk", "q8_0", "-ctv", "q8_0"]),
 }
 GREEDY = {"max_tokens": 32, "temperature": 0, "logprobs": 2, "adaptive": False}
-NEAR_TIE = 0.25  # in log-probability; back ends quantize activations differently
-
-
-def assert_same_until_a_near_tie(got, reference):
-    for ours, theirs in zip(got.logprobs, reference.logprobs, strict=True):
-        if ours.token_id != theirs.token_id:
-            assert theirs.logprob - theirs.top.get(ours.token_id, -99) < NEAR_TIE
-            return
-        assert ours.logprob == pytest.approx(theirs.logprob, abs=NEAR_TIE)
 
 
 @pytest.mark.parametrize("setup", SETUPS)

@@ -5,8 +5,8 @@ import pytest
 
 from pyllmtp import DecodeError, InvalidOptionError, ModelLoadError
 from pyllmtp.llama.devices import choose_devices
-from tests.conftest import MODELS, PROMPT, load
-from tests.devices.test_offload import GREEDY, assert_same_until_a_near_tie
+from tests.conftest import MODELS, PROMPT, assert_same_until_a_near_tie, load
+from tests.devices.test_offload import GREEDY
 from tests.devices.workers import Meter, Worker
 from tests.peer import Peer, free_port, mtp_flags
 

@@ -6,7 +6,7 @@ import runpy
 import tempfile
 from pathlib import Path
 
-from pyllmtp.models.demo import cache_folder
+from pyllmtp.files import cache_folder
 from tests.makers.synthetic import write_qwen
 
 ROOT = Path(__file__).parents[2]

@@ -77,8 +77,9 @@ def gemma_blocks(weights, strength, own_cache):
         yield from weights.feed_forward(b)
 
 
-def write_gemma4(path, llama_cpp):
+def write_gemma4(path, llama_cpp, own_tokenizer=False):
     s = SHAPES["tiny"]
+    s = replace(s, tokenizer="gemma-4", vocab=262_144) if own_tokenizer else s
     weights = Weights(s, "q8_0", 0.8)
     w = start_file(path, "gemma4", s, 0, llama_cpp)
     add_gemma_keys(w, s)

@@ -8,7 +8,7 @@ the head guesses from the token and the last hidden row. More noise gives lower 
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import gguf
@@ -30,6 +30,7 @@ class Shape:
     head_dim: int = 256
     state_dim: int = 128
     vocab: int = 248_320
+    tokenizer: str = "qwen35"
 
 
 SHAPES = {
@@ -42,6 +43,8 @@ SHAPES = {
     # neighbouring tokens share an expert more often.
     "a3b": Shape(2048, 40, 512, 16, 2, 16, 32, 128, 8),
 }
+SHAPES["tiny-tags"] = replace(SHAPES["tiny"], vocab=151_968, tokenizer="qwen35+tags")
+QWEN_TAGS = "think", "tool_call", "tool_response"
 COMMON_IDS, SPOKEN, RARE_SHARE = 32_768, 8192, 0.05  # 5% of the spoken tokens have high ids
 
 
@@ -217,22 +220,32 @@ def add_qwen_keys(w, s, sections=True):
 
 
 @functools.cache
-def qwen_tokenizer(llama_cpp):
-    fields = gguf.GGUFReader(llama_cpp / "models/ggml-vocab-qwen35.gguf").fields
+def tokenizer_fields(llama_cpp, name):
+    fields = gguf.GGUFReader(llama_cpp / f"models/ggml-vocab-{name}.gguf").fields
     return [fields[f"tokenizer.ggml.{k}"].contents() for k in ("tokens", "token_type", "merges")]
 
 
 def add_tokenizer(w, s, llama_cpp):
-    tokens, types, merges = qwen_tokenizer(llama_cpp)
-    padding = range(len(tokens), s.vocab)
-    w.add_tokenizer_model("gpt2")
-    w.add_tokenizer_pre("qwen35")
-    w.add_token_list(tokens + [f"[PAD{i}]" for i in padding])
-    w.add_token_types(types + [gguf.TokenType.UNUSED.value] * len(padding))
+    """The Qwen vocabulary in llama.cpp's tree lacks the tags that "qwen35+tags" adds."""
+    name, tagged, _ = s.tokenizer.partition("+tags")
+    tokens, types, merges = tokenizer_fields(llama_cpp, name)
+    tags = [f"<{end}{tag}>" for tag in QWEN_TAGS for end in ("", "/") if tagged]
+    padding = range(len(tokens) + len(tags), s.vocab)
+    kinds = [gguf.TokenType.USER_DEFINED] * len(tags) + [gguf.TokenType.UNUSED] * len(padding)
+    w.add_token_list(tokens + tags + [f"[PAD{i}]" for i in padding])
+    w.add_token_types(types + [kind.value for kind in kinds])
     w.add_token_merges(merges)
-    w.add_eos_token_id(tokens.index("<|im_end|>"))
-    w.add_add_bos_token(False)
-    w.add_chat_template((llama_cpp / "models/templates/Qwen3.5-4B.jinja").read_text("utf-8"))
+    gemma = name == "gemma-4"
+    w.add_tokenizer_model("gemma4" if gemma else "gpt2")
+    w.add_eos_token_id(tokens.index("<turn|>" if gemma else "<|im_end|>"))
+    w.add_add_bos_token(gemma)
+    if gemma:
+        w.add_bos_token_id(tokens.index("<bos>"))
+        w.add_add_space_prefix(False)
+    else:
+        w.add_tokenizer_pre("qwen35")
+    template = "google-gemma-4-31B-it" if gemma else "Qwen3.5-4B"
+    w.add_chat_template((llama_cpp / f"models/templates/{template}.jinja").read_text("utf-8"))
 
 
 def finish_file(w, tensors):

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from pyllmtp.models.demo import HEAD
+from tests.conftest import user
 
 # None of these is among the openings of the training conversations.
 QUESTIONS = [
@@ -31,7 +32,7 @@ def test_logits_match_transformers(demo):
 
 def test_the_head_is_small_and_guesses_a_third_of_new_text(demo):
     request = {"max_tokens": 128, "temperature": 0, "n_max": 1, "adaptive": False}
-    runs = [demo.generate(demo._question(question), **request).stats for question in QUESTIONS]
+    runs = [demo.chat([user(question)], **request).stats for question in QUESTIONS]
     share = sum(stats.accepted for stats in runs) / sum(stats.drafted for stats in runs)
     print(f"First drafts accepted: {share:.1%}")
     assert share >= 0.35

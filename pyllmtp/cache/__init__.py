@@ -1,0 +1,1 @@
+"""What earlier requests have read, kept so that no prompt is read twice."""

@@ -1,0 +1,50 @@
+"""The tokens that a cache has read, and the places from which it can go on."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pyllmtp.decode.sequence import Key
+from pyllmtp.llama.context import State
+
+COPIES_PER_READ = 32  # tokens of state that can be copied in the time of reading one, at least
+_RECENT = 8  # checkpoints that are kept however close they lie
+_OPENING = 8  # tokens at a prompt's end that a template may write otherwise in the next turn
+
+
+@dataclass(eq=False)
+class Conversation:
+    key: Key = field(default_factory=lambda: np.zeros(0, np.int32))
+    prompt_length: int = 0
+    settled: bool = True  # false after an error, when only attention's cells can be trusted
+    # What cannot be trimmed, by position. The least recently wanted comes first.
+    checkpoints: dict[int, State] = field(default_factory=dict)
+    state: State = field(default_factory=dict)  # everything, while it is in no slot
+
+    def shares(self, key: Key) -> int:
+        size = min(len(key), len(self.key))
+        differences = np.flatnonzero(key[:size] != self.key[:size])
+        return int(differences[0]) if len(differences) else size
+
+    def resumes(self, shared: int, trims: bool) -> int:
+        """The last position up to `shared` from which the model can go on."""
+        if trims or (self.settled and shared == len(self.key)):
+            return shared
+        return max((position for position in self.checkpoints if position <= shared), default=0)
+
+    def gives_way(self, shared: int) -> bool:
+        """Whether a prompt that shares this much is a later turn, or nothing worth keeping goes."""
+        slack = min(self.prompt_length // 2, max(_OPENING, len(self.key) // COPIES_PER_READ))
+        return shared >= min(len(self.key), self.prompt_length - slack)
+
+    def want(self, position: int) -> None:
+        """Count the checkpoint that serves `position` as recent."""
+        if nearest := max((p for p in self.checkpoints if p <= position), default=0):
+            self.checkpoints[nearest] = self.checkpoints.pop(nearest)
+
+    def thin(self) -> None:
+        """Drop a checkpoint: of the older ones, the one closest behind another."""
+        places = sorted(self.checkpoints)
+        gaps = {place: place - before for before, place in zip([0, *places], places, strict=False)}
+        older = list(self.checkpoints)[: max(1, len(places) - _RECENT)]
+        del self.checkpoints[min(older, key=gaps.__getitem__)]

@@ -1,0 +1,121 @@
+"""Session files: a zip of NumPy arrays, each with a checksum, and a JSON manifest among them."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyllmtp.cache.conversation import Conversation
+from pyllmtp.errors import SessionError
+from pyllmtp.files import replacing
+from pyllmtp.llama.context import State
+
+FORMAT, VERSION = "pyllmtp-session", 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What wrote a state. Another model or cache type is refused; the rest only costs time."""
+
+    model: str  # a fingerprint
+    model_name: str
+    cache_types: str
+    layout: str  # llama.cpp's commit, and the settings that shape its state
+    head: str
+
+
+def write_session(path: Path, origin: Origin, conversations: Iterable[Conversation]) -> None:
+    arrays: dict[str, Any] = {}
+    entries = []
+    for i, c in enumerate(conversations):
+        entries.append(
+            {
+                "prompt_length": c.prompt_length,
+                "settled": c.settled,
+                "checkpoints": [*c.checkpoints],
+            }
+        )
+        arrays[f"{i}/tokens"] = c.key
+        for place, state in [("end", c.state), *c.checkpoints.items()]:
+            arrays |= {f"{i}/{place}/{name}": part for name, part in state.items()}
+    manifest = {"format": FORMAT, "version": VERSION, "origin": asdict(origin)}
+    text = json.dumps(manifest | {"conversations": entries, "arrays": [*arrays]})
+    try:
+        with replacing(path) as file:
+            np.savez(file, manifest=np.frombuffer(text.encode(), np.uint8), **arrays)
+    except (OSError, ValueError) as error:
+        raise SessionError(
+            f"Could not write {path}: {getattr(error, 'strerror', None) or error}. Free some "
+            "space, or choose another place. An earlier file of that name is unchanged."
+        ) from None
+
+
+def read_session(path: Path, origin: Origin, states: bool = True) -> list[Conversation]:
+    """A conversation's `state` is empty if this llama.cpp cannot use it, or without `states`."""
+    try:
+        file = path.open("rb")
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise SessionError(f"Cannot read {path}: {reason}. Give a saved session's path.") from None
+    try:
+        with file, np.load(file, allow_pickle=False) as arrays:
+            manifest = json.loads(arrays["manifest"].tobytes())
+            writer = _checked_origin(path, manifest, origin)
+            readable = writer.layout == origin.layout
+
+            def state(prefix: str) -> State:
+                names = [n for n in manifest["arrays"] if n.startswith(prefix)]
+                wanted = names if writer.head == origin.head else [f"{prefix}model"]
+                return {n.removeprefix(prefix): arrays[n] for n in wanted if states and readable}
+
+            return [
+                Conversation(
+                    arrays[f"{i}/tokens"].astype(np.int32).ravel(),
+                    int(entry["prompt_length"]),
+                    bool(entry["settled"]),
+                    {int(place): state(f"{i}/{place}/") for place in entry["checkpoints"]},
+                    state(f"{i}/end/"),
+                )
+                for i, entry in enumerate(manifest["conversations"])
+                if states or readable
+            ]
+    except SessionError:
+        raise
+    except MemoryError:
+        raise SessionError(f"There is not enough memory to read {path}. Free some.") from None
+    except Exception:  # zipfile, NumPy and json each have their own, for any damaged byte
+        raise SessionError(
+            f"{path} is cut off, damaged, or not a pyllmtp session. Save the session again."
+        ) from None
+
+
+def session_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise SessionError(f"A session's path must be a str or a Path, not {path!r}.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
+
+
+def _checked_origin(path: Path, manifest: dict[str, Any], ours: Origin) -> Origin:
+    if manifest["format"] != FORMAT:
+        raise ValueError(manifest["format"])
+    if manifest["version"] > VERSION:
+        raise SessionError(
+            f"{path} has format version {manifest['version']}, and this pyllmtp reads up to "
+            f"{VERSION}. Upgrade pyllmtp."
+        )
+    theirs = Origin(**manifest["origin"])
+    if theirs.model != ours.model:
+        raise SessionError(
+            f"{path} belongs to another model, a file named {theirs.model_name}. "
+            "Open it with that model."
+        )
+    if theirs.cache_types != ours.cache_types:
+        raise SessionError(
+            f"{path} was saved with cache types {theirs.cache_types}, and this engine has "
+            f"{ours.cache_types}. Set cache_type_k and cache_type_v to match."
+        )
+    return theirs

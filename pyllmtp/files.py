@@ -1,0 +1,57 @@
+"""Reading the text files that people save, and writing ours so that a failure loses nothing."""
+
+import codecs
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from pyllmtp.errors import InvalidOptionError
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which begins it
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_text(path: str) -> str:
+    """A text file, or standard input for "-", whatever its byte-order mark and line ends."""
+    name = "Standard input" if path == "-" else path
+    try:
+        data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+        text = data.decode(next((e for m, e in _MARKS.items() if data.startswith(m)), "utf-8-sig"))
+    except OSError as error:
+        raise InvalidOptionError(f"Cannot read {name}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise InvalidOptionError(
+            f"{name} is not UTF-8 text (see byte {error.start}). Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise InvalidOptionError(f"{name} holds NUL bytes. Save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A new file that takes the place of `path` only once it is whole and on the disk."""
+    path = path.resolve()
+    if path.exists() and not path.is_file():
+        raise OSError("it is not a plain file")
+    handle, name = tempfile.mkstemp(dir=path.parent, prefix=".pyllmtp-", suffix=".part")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(handle)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pyllmtp"

@@ -1,0 +1,129 @@
+"""From a caller's prompt or messages to a sequence. Whatever is wrong with them raises here."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from pyllmtp.cache.conversation import Conversation
+from pyllmtp.chat.answer import AnswerWriter
+from pyllmtp.chat.limits import checked_grammar, checked_json
+from pyllmtp.chat.messages import Message
+from pyllmtp.chat.prompt import Prompt, Prompter, Tools
+from pyllmtp.chat.text import TextWriter
+from pyllmtp.decode.sequence import Sequence
+from pyllmtp.errors import ContextOverflowError, InvalidOptionError
+from pyllmtp.llama.sampler import Rules, Sampler
+from pyllmtp.load.parts import Parts
+from pyllmtp.options import ChatOptions, EngineOptions, RequestOptions, resolve
+
+_RAW_OPENING = 5  # tokens at the end of a prompt that came through someone else's template
+
+
+class Intake:
+    def __init__(
+        self, parts: Parts, options: EngineOptions, defaults: Mapping[str, Any], n_ctx: int
+    ) -> None:
+        self._model, self._vision = parts.model, parts.vision
+        self._options, self._defaults, self._n_ctx = options, defaults, n_ctx
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self._model, self._options["chat_template"], self._vision)
+
+    def text(self, prompt: str | Iterable[int], given: RequestOptions, streamed: bool) -> Sequence:
+        request = resolve(RequestOptions, {**self._defaults, **given})
+        if request["chat_template_kwargs"] or request["reasoning_budget"] not in (None, -1):
+            raise InvalidOptionError(
+                "chat_template_kwargs and reasoning_budget need a chat template. Use chat()."
+            )
+        if isinstance(prompt, str):
+            tokens = self._model.tokenize(prompt, True, True) if prompt else []
+        else:
+            tokens = self.token_ids(prompt)
+        opening = len(tokens) - _RAW_OPENING if len(tokens) > 3 * _RAW_OPENING else 0
+        return self._sequence(Prompt(tokens, opening=opening), request, streamed)
+
+    def chat(
+        self, messages: Iterable[Message], tools: Tools, given: ChatOptions, streamed: bool
+    ) -> Sequence:
+        request = resolve(ChatOptions, {**self._defaults, **given})
+        return self._sequence(self.prompter.prompt(messages, tools, request), request, streamed)
+
+    def rereading(self, conversation: Conversation) -> Sequence:
+        """A request that caches its tokens again, as far as the context and its first image."""
+        key = conversation.key[: self._n_ctx - 2]
+        text = list(takewhile(range(self._model.n_vocab).__contains__, key.tolist()))
+        sequence = self.text([*text, 0], {"max_tokens": 1, "n_max": 0}, streamed=False)
+        sequence.openings = [place for place in conversation.checkpoints if place < len(text)]
+        return sequence
+
+    def token_ids(self, tokens: Iterable[int], what: str = "The token list") -> list[int]:
+        try:
+            ids = np.array([] if isinstance(tokens, bytes) else list(tokens))
+        except (TypeError, ValueError):
+            ids = np.array(None)
+        if isinstance(tokens, bytes) or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise InvalidOptionError(
+                f"{what} must be a flat list of token ids, not {tokens!r:.60}."
+            )
+        outside = ids[(ids < 0) | (ids >= self._model.n_vocab)]
+        if outside.size:
+            raise InvalidOptionError(
+                f"{what} holds the id {outside[0]}; this model's ids run from 0 to "
+                f"{self._model.n_vocab - 1}."
+            )
+        return list(ids.tolist())
+
+    def _sequence(self, prompt: Prompt, request: RequestOptions, streamed: bool) -> Sequence:
+        tokens, chat, most = prompt.tokens, prompt.chat, request["max_tokens"]
+        if not tokens:
+            raise InvalidOptionError("The prompt is empty. Give at least one token.")
+        if (room := self._n_ctx - prompt.cells) < 1:
+            raise ContextOverflowError(
+                f"The prompt has {prompt.cells} tokens, and the context holds {self._n_ctx} "
+                "with the answer. Shorten the prompt, or raise n_ctx.",
+                prompt.cells,
+                self._n_ctx,
+            )
+        self.token_ids(request["logit_bias"] or (), "logit_bias")
+        stop, n_max, adaptive = request["stop"], request["n_max"], request["adaptive"]
+        stops = [*([stop] if isinstance(stop, str) else stop or ()), *(chat.stops if chat else ())]
+        text = TextWriter(self._model, stops, chat.markup if chat else ())
+        return Sequence(
+            tokens,
+            len(tokens) + (room if most is None else min(room, most)),
+            Sampler(self._model, request, tokens, _rules(chat.rules if chat else None, request)),
+            AnswerWriter(text, chat, streamed) if chat else text,
+            self._options["n_max"] if n_max is None else n_max,
+            self._options["adaptive"] if adaptive is None else adaptive,
+            request["logprobs"],
+            request["cache_prompt"],
+            prompt.pictures,
+            [prompt.opening],
+            prompt.turns,
+            streamed,
+        )
+
+
+def _rules(of_chat: Rules | None, request: RequestOptions) -> Rules | None:
+    rules = Rules(**of_chat or {})
+    schema, grammar = request["json_schema"], request["grammar"]
+    if grammar and (schema is not None or rules.get("grammar")):
+        raise InvalidOptionError("A grammar cannot go with json_schema or tools. Give only one.")
+    if grammar:
+        rules |= Rules(grammar=checked_grammar(grammar), lazy=False, knows_markup=False)
+    elif schema is not None and not rules.get("grammar"):
+        rules |= Rules(
+            json_schema=checked_json(schema, "json_schema"), lazy=False, knows_markup=False
+        )
+    bound = rules.get("grammar") or "json_schema" in rules
+    if bound and request["ignore_eos"]:
+        raise InvalidOptionError(
+            "ignore_eos cannot go with a grammar, a schema or tools, which end. Leave it out."
+        )
+    if (budget := request["reasoning_budget"]) is not None and budget >= 0:
+        rules["reasoning_budget"] = budget
+    return rules if bound or "reasoning_budget" in rules else None

@@ -1,0 +1,57 @@
+"""llama.cpp's template engine, and the parser that it derives from a template."""
+
+from typing import Any, NamedTuple
+
+from pyllmtp.errors import DecodeError, InvalidOptionError
+from pyllmtp.llama.model import Model
+from pyllmtp.llama.native import Resource, check, from_json, lib, to_json
+from pyllmtp.llama.sampler import Rules
+
+# Text, and the token that it stands for. NO_TOKEN is for text that is not a whole token's.
+Piece = tuple[str, int]
+NO_TOKEN = -1
+
+
+class Parsed(NamedTuple):
+    content: str
+    reasoning: str
+    calls: list[list[str]]  # id, name and arguments
+
+
+class Template(Resource):
+    def __init__(self, model: Model, source: str | None) -> None:
+        """With no `source` it is the model's own, or ChatML if the model has none."""
+        handle = lib.mtp_template_new(model.handle, (source or "").encode(errors="replace"))
+        problem = "The chat template does not parse", "Give a Jinja template as chat_template."
+        super().__init__(check(handle, InvalidOptionError, *problem), lib.mtp_template_free, model)
+        facts = from_json(lib.mtp_template_describe(handle), InvalidOptionError, *problem)
+        self.source: str = facts["source"]
+        self.control_tokens: list[str] = facts["control_tokens"]
+        self.takes_tools: bool = facts["supports_tools"] or facts["supports_tool_calls"]
+
+
+class Chat(Resource):
+    """One request: its prompt, what binds its answer, and the parser of that answer."""
+
+    def __init__(self, template: Template, request: dict[str, Any]) -> None:
+        handle = lib.mtp_chat_new(template.handle, to_json(request))
+        problem = "The chat template refuses these messages, tools or schema"
+        super().__init__(check(handle, InvalidOptionError, problem), lib.mtp_chat_free)
+        facts = from_json(lib.mtp_chat_describe(handle), InvalidOptionError, problem)
+        self.prompt: str = facts["prompt"]
+        self.rules: Rules = facts["rules"]
+        self.stops: list[str] = facts["stops"]
+        self.markup: frozenset[int] = frozenset(facts["markup"])  # tokens that the parser must see
+        self.turn_starts: list[tuple[str, list[int]]] = facts["turn_starts"]  # role, and tokens
+        self.given = Parsed(*facts["given"])  # by a last message that the answer continues
+
+    def read(self, pieces: list[Piece]) -> Parsed:
+        """The whole message so far. It is parsed from its start, each time."""
+        return _parsed(lib.mtp_chat_read(self.handle, to_json(pieces)))
+
+    def finish(self) -> Parsed:
+        return _parsed(lib.mtp_chat_finish(self.handle))
+
+
+def _parsed(pointer: Any) -> Parsed:
+    return Parsed(*from_json(pointer, DecodeError, "Could not parse the answer"))

@@ -1,0 +1,50 @@
+"""The loop of one engine: its scheduler, and the prefix cache behind it."""
+
+from functools import cached_property
+
+from pyllmtp.cache.files import Origin, session_path
+from pyllmtp.cache.folder import Folder
+from pyllmtp.cache.prefix import PrefixCache
+from pyllmtp.cache.slots import Slots
+from pyllmtp.decode.depth import DepthPolicy
+from pyllmtp.decode.drafter import AdaptiveDrafter
+from pyllmtp.decode.scheduler import Scheduler
+from pyllmtp.decode.target import ModelTarget
+from pyllmtp.llama import LLAMA_COMMIT
+from pyllmtp.load.parts import Parts
+from pyllmtp.load.plan import Plan
+from pyllmtp.load.sources import Sources
+from pyllmtp.options import EngineOptions
+
+_LEAST_CACHE, _MOST_CACHE = 512 << 20, 8192 << 20
+
+
+class Loop:
+    def __init__(self, parts: Parts, sources: Sources, options: EngineOptions, plan: Plan) -> None:
+        self._sources, self._options = sources, options
+        head, slots, given = parts.head, options["n_parallel"], options["cache_ram_mib"]
+        usual = min(max(plan.spare_host_memory // 2, _LEAST_CACHE), _MOST_CACHE)
+        budget = usual if given is None else 2**62 if given < 0 else given << 20
+        folder = None
+        if options["cache_dir"] is not None:
+            path = session_path(options["cache_dir"])
+            folder = Folder(path, self.origin, options["cache_dir_mib"] << 20)
+        self.cache = PrefixCache(Slots(parts.context, head), slots, budget, folder)
+
+        target = ModelTarget(parts.context, head.fetch_rows if head else lambda: None)
+        lookup = options["spec_type"] in ("auto", "ngram")
+        policy = DepthPolicy(target.free_rollback)
+        drafter = AdaptiveDrafter(head, lookup, policy, options["p_min"], target.most_drafts)
+        self.scheduler = Scheduler(target, drafter, self.cache, slots)
+
+    @cached_property
+    def origin(self) -> Origin:
+        o, model, head = self._options, self._sources.model, self._sources.head
+        drafting = o["cache_type_k_draft"], o["cache_type_v_draft"], o["draft_window"]
+        return Origin(
+            model.fingerprint,
+            model.path.name,
+            f"{o['cache_type_k']}/{o['cache_type_v']}",
+            f"llama.cpp {LLAMA_COMMIT}, {o['n_parallel']} slots",
+            " ".join(map(str, [head.fingerprint, *drafting])) if head else "",
+        )

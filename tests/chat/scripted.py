@@ -1,0 +1,90 @@
+"""A real engine whose model and drafter follow a script. Samplers, grammars and parsers are real."""
+
+import functools
+import re
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pytest
+
+from pyllmtp.decode.drafter import AdaptiveDrafter
+from pyllmtp.decode.target import ModelTarget
+from tests.makers import families, made, synthetic
+
+DEPTH = 4
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "The forecast for a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+            "required": ["city", "days"],
+        },
+    },
+}
+
+
+@dataclass
+class Family:
+    model: object
+    think: str  # how the model writes reasoning, after the template's opening
+    call: str
+
+
+_QWEN_CALL = (
+    "<tool_call>\n<function=weather>\n<parameter=city>\n%s\n</parameter>\n"
+    "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"
+)
+CHAT_FAMILIES = {
+    "qwen": Family(functools.partial(synthetic, "tiny-tags"), "%s\n</think>\n\n", _QWEN_CALL),
+    "qwen with no tag tokens": Family(synthetic, "%s\n</think>\n\n", _QWEN_CALL),
+    "gemma": Family(
+        functools.partial(made, families.write_gemma4, own_tokenizer=True),
+        "<|channel>thought\n%s<channel|>",
+        '<|tool_call>call:weather{city:<|"|>%s<|"|>,days:3}<tool_call|>',
+    ),
+}
+
+
+def letter_by_letter(engine, text):
+    parts = re.findall(r"</?(?:think|tool_call)>|<\|[^<>]+>|<[^<>]+\|>|.", text, re.S)
+    return [token for part in parts for token in engine.tokenize(part, add_special=False)]
+
+
+@contextmanager
+def scripted(engine, answer, first_draft=DEPTH):
+    """`answer` is text or tokens, and an end of turn follows it.
+
+    Where a constraint forces another token, the model skips to that token's next use.
+    """
+    script = engine.tokenize(answer, add_special=False) if isinstance(answer, str) else answer
+    end = engine._file.values["tokenizer.ggml.eos_token_id"]
+    script = [*script, *[end] * (DEPTH + 2)]
+    verify, propose = ModelTarget.verify, AdaptiveDrafter.propose
+
+    def ahead(sequence):
+        place = 0
+        for token in sequence.tokens[sequence.prompt_length :]:
+            place = script.index(token, place) + 1 if token in script[place:] else place
+        return [*script[place:], *[end] * (DEPTH + 1)]
+
+    def drafts(self, sequences):
+        propose(self, sequences)
+        most = min(
+            min(s.n_max, s.room - 1, DEPTH if s.stats.rounds else first_draft) for s in sequences
+        )
+        return [ahead(sequence)[:most] for sequence in sequences]
+
+    def outputs(self, sequences, drafts):
+        rows = verify(self, sequences, drafts)
+        for sequence, (logits, _) in zip(sequences, rows, strict=True):
+            for row, token in zip(logits, ahead(sequence), strict=False):
+                row[token] = row.max() + 100
+        return rows
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ModelTarget, "verify", outputs)
+        patch.setattr(AdaptiveDrafter, "propose", drafts)
+        yield

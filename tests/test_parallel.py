@@ -1,0 +1,133 @@
+"""Several requests at once: each gets what it would get alone."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pyllmtp import Completion, DecodeError, InvalidOptionError, PyllmtpError
+from pyllmtp.decode import scheduler
+from pyllmtp.llama.context import Context
+from tests.cache.test_prefix import words
+from tests.conftest import FAMILIES, load, load_family, needs_our_kernels, user
+
+pytestmark = needs_our_kernels
+PROMPTS = [words(seed, 10 + 17 * seed) for seed in range(6)]
+SAMPLED = {"temperature": 0.8, "seed": 1, "max_tokens": 24, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def four():
+    with load(n_parallel=4, n_ctx=4 * 2048) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def alone(tiny):
+    return [tiny.generate(prompt, n_max=0, **SAMPLED).token_ids for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("kind", ["tiny", "tiny-moe", "demo", *FAMILIES])
+def test_a_batch_gives_each_prompt_its_own_text(kind):
+    with load_family(kind) as engine:
+        expected = [engine.generate(prompt, n_max=0, **SAMPLED).token_ids for prompt in PROMPTS]
+    with load_family(kind, n_parallel=4) as engine:
+        for adaptive in False, True:
+            answers = engine.generate_batch(
+                PROMPTS, adaptive=adaptive, cache_prompt=False, **SAMPLED
+            )
+            assert [answer.token_ids for answer in answers] == expected
+            assert adaptive or all(answer.stats.accepted or kind == "demo" for answer in answers)
+
+
+def test_four_requests_share_their_passes_and_draft_as_well_as_alone(four, tiny, monkeypatch):
+    request, sizes, decode = (
+        SAMPLED | {"adaptive": False, "cache_prompt": False},
+        [],
+        Context.decode,
+    )
+    single = [tiny.generate(prompt, **request).stats for prompt in PROMPTS[:4]]
+
+    def counted(context, spans, *rest):
+        sizes.extend([len(spans)] * (context is four._parts.context and spans[0].outputs > 0))
+        decode(context, spans, *rest)
+
+    monkeypatch.setattr(Context, "decode", counted)
+    together = [answer.stats for answer in four.generate_batch(PROMPTS[:4], **request)]
+    assert sizes.count(4) >= 5
+    assert sum(s.rounds for s in together) <= 1.25 * sum(s.rounds for s in single)
+
+
+def test_threads_join_and_leave_with_any_depths(four, alone):
+    def run(i):
+        time.sleep(0.01 * (i % 5))
+        request = SAMPLED | {"n_max": i % 3 * 4, "adaptive": i % 2 == 0}
+        return Completion.of(four.stream(PROMPTS[i % 6], **request)).token_ids
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(run, range(18))) == alone * 3
+
+
+def test_an_error_or_a_cancellation_touches_nobody_else(four, alone):
+    streams = [four.stream(prompt, **SAMPLED) for prompt in PROMPTS[:2]]
+    begun = [next(stream) for stream in streams]
+    streams[1].close()
+    ban = dict.fromkeys(four.tokenize("b"), -float("inf"))
+    with pytest.raises(DecodeError, match="bans every token"):
+        four.generate(PROMPTS[2], grammar='root ::= "b"', logit_bias=ban)
+    assert Completion.of([begun[0], *streams[0]]).token_ids == alone[0]
+    again = four.generate(PROMPTS[2], **SAMPLED)
+    assert (again.token_ids, again.stats.cached_tokens) == (alone[2], len(PROMPTS[2]) - 1)
+
+
+def test_a_long_prompt_does_not_stall_the_others(four, monkeypatch):
+    monkeypatch.setattr(scheduler, "_STALL", 0)  # a stand-in for a model on which batches are slow
+    short = four.stream(PROMPTS[0], **SAMPLED)
+    next(short)
+    long = four._text(words(9, 2000), {"max_tokens": 1}, streamed=True)
+    four._scheduler.submit(long)
+    assert list(short)[-1].finish_reason == "length"
+    assert 0 < long.cached < 1000
+    long.cancelled = True
+
+
+def test_asyncio_with_cancellation(four, alone):
+    async def streamed(prompt):
+        return Completion.of([chunk async for chunk in four.astream(prompt, **SAMPLED)])
+
+    async def main():
+        endless = asyncio.create_task(four.achat([user("Hi")], ignore_eos=True))
+        whole = [four.agenerate(prompt, **SAMPLED) for prompt in PROMPTS[:3]]
+        answers = await asyncio.gather(*whole, *map(streamed, PROMPTS[3:]))
+        assert [answer.token_ids for answer in answers] == alone
+        assert four.load == (1, 0)
+        endless.cancel()
+        await asyncio.wait([endless])
+        assert four.load == (0, 0)
+        with pytest.raises(InvalidOptionError):
+            await four.agenerate("")
+
+    asyncio.run(main())
+
+
+def test_closing_ends_an_async_request():
+    async def main():
+        stream = engine.astream("Hi", ignore_eos=True)
+        await anext(stream)
+        engine.close()
+        with pytest.raises(PyllmtpError, match="closed"):
+            [chunk async for chunk in stream]
+
+    engine = load()
+    asyncio.run(main())
+
+
+def test_bad_batches_and_settings(four):
+    assert four.generate_batch([]) == []
+    for prompts in "one prompt", ["fine", ""]:
+        with pytest.raises(InvalidOptionError):
+            four.generate_batch(prompts)
+    assert (four.n_ctx, four.load) == (2048, (0, 0))
+    with pytest.raises(InvalidOptionError, match="n_ubatch of at least 64"):
+        load(n_parallel=4, n_ubatch=32)
