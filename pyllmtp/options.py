@@ -77,7 +77,11 @@ class EngineOptions(TypedDict, total=False):
 
     draft_model: Annotated[
         str | Path | None,
-        Option(None, "A head in its own file: a path, or owner/repo[:quant].", "-md --model-draft"),
+        Option(
+            None,
+            "A head in its own file: a path, or owner/repo[:quant].",
+            "-md --model-draft --spec-draft-model -hfd",
+        ),
     ]
     mmproj: Annotated[
         str | Path | None, Option(None, "The path of the model's projector, for images.", "-mm")
@@ -104,7 +108,12 @@ class EngineOptions(TypedDict, total=False):
         int, _within(32, 65536), Option(512, "Prompt tokens in one pass.", "-ub --ubatch-size")
     ]
     n_threads: Annotated[
-        _Threads, Option(None, "Threads that decode. Default: the usable cores.", "-t --threads")
+        _Threads,
+        Option(
+            None,
+            "Threads that decode, up to the CPUs at hand. Default: the physical cores.",
+            "-t --threads",
+        ),
     ]
     n_threads_batch: Annotated[
         _Threads,
@@ -123,7 +132,7 @@ class EngineOptions(TypedDict, total=False):
     ]
     load_mode: Annotated[
         Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"],
-        Option("auto", "How the weights get into memory; `none` reads them in."),
+        Option("auto", "How the weights get into memory; `none` reads them in.", "-lm"),
     ]
     cache_ram_mib: Annotated[
         Annotated[int, _within(-1)] | None,
@@ -140,7 +149,7 @@ class EngineOptions(TypedDict, total=False):
     cache_dir_mib: Annotated[int, _within(1), Option(32768, "This model's share of that folder.")]
     n_gpu_layers: Annotated[
         Annotated[int, _within(-1)] | None,
-        Option(None, "Layers on the GPU; -1 is all. Default: all that fit.", "-ngl --n-gpu-layers"),
+        Option(None, "Layers on the GPU; -1 is all. Default: all that fit.", "-ngl --gpu-layers"),
     ]
     cpu_moe: Annotated[bool, Option(False, "Keep all experts in host memory.", "-cmoe --cpu-moe")]
     n_cpu_moe: Annotated[
@@ -148,7 +157,10 @@ class EngineOptions(TypedDict, total=False):
         _within(0, 1024),
         Option(0, "Keep the experts of this many layers in host memory.", "-ncmoe --n-cpu-moe"),
     ]
-    cpu_moe_draft: Annotated[bool, Option(False, "Keep the head's experts in host memory.")]
+    cpu_moe_draft: Annotated[
+        bool,
+        Option(False, "Keep the head's experts in host memory.", "-cmoed --spec-draft-cpu-moe"),
+    ]
     override_tensor: Annotated[
         _Names | None,
         Option(
@@ -210,7 +222,11 @@ class RequestOptions(TypedDict, total=False):
 
     max_tokens: Annotated[
         Annotated[int, _within(0)] | None,
-        Option(None, "Most tokens to write. Default: until the context is full.", "-n --n-predict"),
+        Option(
+            None,
+            "Most tokens to write. Default: until the context is full.",
+            "-n --n-predict --predict",
+        ),
     ]
     temperature: Annotated[
         float, _within(0, 1e6), Option(0.8, "0 always takes the likeliest token.", "--temp")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllmtp.errors import DecodeError, ModelLoadError
-from pyllmtp.llama.cores import usable_cores
+from pyllmtp.llama.cores import usable_threads
 from pyllmtp.llama.model import Model
 from pyllmtp.llama.native import (
     Floats,
@@ -197,7 +197,7 @@ def _params(options: EngineOptions, n_ctx: int, type_k: str, type_v: str) -> Any
     params.n_ctx = slots * -(-n_ctx // (256 * slots)) * 256
     params.n_batch = min(options["n_batch"] or options["n_ubatch"], params.n_ctx)
     params.n_ubatch = min(options["n_ubatch"], params.n_batch)
-    params.n_threads = params.n_threads_batch = options["n_threads"] or usable_cores()
+    params.n_threads = params.n_threads_batch = usable_threads(options["n_threads"])
     params.flash_attn_type = _FLASH_ATTN[options["flash_attn"]]
     params.type_k, params.type_v = _TYPES[type_k], _TYPES[type_v]
     params.swa_full = False

@@ -19,6 +19,12 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min([len(cores), *_quotas(root)]))
 
 
+def usable_threads(wanted: int | None, root: Path = Path("/")) -> int:
+    """As many as wanted, up to the number that can run at once."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min([wanted, allowed or 1, *_quotas(root)])) if wanted else usable_cores(root)
+
+
 def _read(path: Path) -> str:
     try:
         return path.read_text().strip()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pyllmtp.errors import InvalidOptionError, ModelLoadError
-from pyllmtp.llama.cores import usable_cores
+from pyllmtp.llama.cores import usable_threads
 from pyllmtp.llama.native import Resource, check, encoded, ffi, flush_log, kernel_sets, lib, report
 from pyllmtp.llama.placement import Placement
 from pyllmtp.options import EngineOptions
@@ -27,8 +27,8 @@ class Model(Resource):
         """A `dry` model allocates nothing, and serves to measure a plan."""
         self.placement, self.dry = placement, dry
         self.kernels = choose_kernels(options["kernels"])
-        self.threads = options["n_threads"] or usable_cores()
-        self.prompt_threads = options["n_threads_batch"] or self.threads
+        self.threads = usable_threads(options["n_threads"])
+        self.prompt_threads = usable_threads(options["n_threads_batch"] or self.threads)
 
         progress = _Progress(on_progress)
         params, arrays = placement.params(with_head)

@@ -10,6 +10,10 @@ from pyllmtp.llama.native import Floats, Resource, check, failure, ffi, lib, to_
 from pyllmtp.options import RequestOptions
 
 
+class _DeadEndError(DecodeError, InvalidOptionError):
+    """The request's own settings leave no token."""
+
+
 class Guess(Protocol):
     token: int
     confidence: float  # the probability of the head's best token among its best ten
@@ -68,7 +72,7 @@ class Sampler(Resource):
         """The token at `position`, which from now on counts toward the penalties."""
         token: int = lib.mtp_sampler_draw(self.handle, ffi.from_buffer("float[]", logits), position)
         if token < 0:
-            raise failure(DecodeError, "No token could be drawn")
+            raise failure(_DeadEndError, "No token could be drawn")
         return token
 
     def guess(self, logits: Floats, position: int) -> Guess:

@@ -2,7 +2,6 @@ import json
 import random
 import resource
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,7 +104,7 @@ def test_bad_files_leave_the_engine_whole(saved, tmp_path):
 def test_another_model_or_cache_type_is_refused(saved):
     with load(synthetic(noise=5)) as engine, pytest.raises(SessionError, match="another model"):
         engine.load_session(saved[0])
-    with load(cache_type_k="q8_0") as engine, pytest.raises(SessionError, match="f16/f16.*q8_0"):
+    with load(cache_type_k="q8_0") as engine, pytest.raises(SessionError, match=r"f16/f16.*q8_0"):
         engine.load_session(saved[0])
 
 
@@ -132,9 +131,9 @@ def test_the_folder_is_bounded_and_survives_damage(tmp_path, caplog):
             engine.generate(words(seed, 200), max_tokens=1)
         assert read(engine.generate(words(6, 200), max_tokens=1)) == 1
     files = sorted(tmp_path.iterdir(), key=lambda path: path.stat().st_mtime_ns)
-    assert 1 < len(files) < 8 and sum(map(lambda f: f.stat().st_size, files)) <= 4 << 20
+    assert 1 < len(files) < 8 and sum(file.stat().st_size for file in files) <= 4 << 20
     with load(**options) as engine:
-        Path.write_bytes(files[-1], b"damaged")
+        files[-1].write_bytes(b"damaged")
         assert read(engine.generate(words(6, 200), max_tokens=1)) == 200
     assert "Passing over" in caplog.text
 

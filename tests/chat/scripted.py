@@ -1,4 +1,4 @@
-"""A real engine whose model and drafter follow a script. Samplers, grammars and parsers are real."""
+"""A real engine whose model and drafter follow a script. All else in it is real."""
 
 import functools
 import re
