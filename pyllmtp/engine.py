@@ -6,7 +6,8 @@ import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Never, Self, Unpack
+from pathlib import Path
+from typing import Any, Never, Self, Unpack
 
 from tqdm import tqdm
 
@@ -54,6 +55,8 @@ class Engine:
         self.n_ctx: int = parts.slot_size
         self.n_parallel: int = options["n_parallel"]
         self.has_head: bool = parts.head is not None
+        self.has_vision: bool = parts.vision is not None
+        self.path: Path = sources.model.path
         with ExitStack() as on_failure:
             on_failure.callback(parts.close)
             self._intake = Intake(parts, options, self._file.sampling_defaults, self.n_ctx)
@@ -141,6 +144,11 @@ class Engine:
     def chat_template(self) -> str:
         with self._open():
             return self._intake.prompter.template.source
+
+    @property
+    def request_defaults(self) -> dict[str, Any]:
+        """Each request option's default, which for sampling may come from the model file."""
+        return dict(resolve(RequestOptions, self._file.sampling_defaults))
 
     @property
     def load(self) -> tuple[int, int]:

@@ -20,6 +20,7 @@ from pyllmtp.load.parts import Parts
 from pyllmtp.options import ChatOptions, EngineOptions, RequestOptions, resolve
 
 _RAW_OPENING = 5  # tokens at the end of a prompt that came through someone else's template
+_HUGE = 1 << 20  # characters
 
 
 class Intake:
@@ -40,6 +41,7 @@ class Intake:
                 "chat_template_kwargs and reasoning_budget need a chat template. Use chat()."
             )
         if isinstance(prompt, str):
+            self._refuse_if_huge(prompt)
             tokens = self._model.tokenize(prompt, True, True) if prompt else []
         else:
             tokens = self.token_ids(prompt)
@@ -50,7 +52,8 @@ class Intake:
         self, messages: Iterable[Message], tools: Tools, given: ChatOptions, streamed: bool
     ) -> Sequence:
         request = resolve(ChatOptions, {**self._defaults, **given})
-        return self._sequence(self.prompter.prompt(messages, tools, request), request, streamed)
+        prompt = self.prompter.prompt(messages, tools, request, self._refuse_if_huge)
+        return self._sequence(prompt, request, streamed)
 
     def rereading(self, conversation: Conversation) -> Sequence:
         """A request that caches its tokens again, as far as the context and its first image."""
@@ -77,17 +80,28 @@ class Intake:
             )
         return list(ids.tolist())
 
+    def _refuse_if_huge(self, text: str) -> None:
+        """Tokenizing megabytes takes long, so a text whose start overflows is counted by that."""
+        sample = max(_HUGE, 8 * self._n_ctx)
+        if len(text) > sample:
+            count = len(self._model.tokenize(text[:sample], False, True))
+            if count > self._n_ctx + 1:
+                raise self._overflow(count * len(text) // sample, "about ")
+
+    def _overflow(self, count: int, about: str = "") -> ContextOverflowError:
+        return ContextOverflowError(
+            f"The prompt has {about}{count} tokens, and the context holds {self._n_ctx} "
+            "with the answer. Shorten the prompt, or raise n_ctx.",
+            count,
+            self._n_ctx,
+        )
+
     def _sequence(self, prompt: Prompt, request: RequestOptions, streamed: bool) -> Sequence:
         tokens, chat, most = prompt.tokens, prompt.chat, request["max_tokens"]
         if not tokens:
             raise InvalidOptionError("The prompt is empty. Give at least one token.")
         if (room := self._n_ctx - prompt.cells) < 1:
-            raise ContextOverflowError(
-                f"The prompt has {prompt.cells} tokens, and the context holds {self._n_ctx} "
-                "with the answer. Shorten the prompt, or raise n_ctx.",
-                prompt.cells,
-                self._n_ctx,
-            )
+            raise self._overflow(prompt.cells)
         self.token_ids(request["logit_bias"] or (), "logit_bias")
         stop, n_max, adaptive = request["stop"], request["n_max"], request["adaptive"]
         stops = [*([stop] if isinstance(stop, str) else stop or ()), *(chat.stops if chat else ())]

@@ -1,7 +1,7 @@
 """From messages to the tokens of a prompt, through a chat template."""
 
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -56,7 +56,13 @@ class Prompter:
             tags = [tag for tag in tags if tag.startswith("<") and len(tag) > 3]
             self._markup = self._controls.also(tags)
 
-    def prompt(self, messages: Iterable[Message], tools: Tools, options: ChatOptions) -> Prompt:
+    def prompt(
+        self,
+        messages: Iterable[Message],
+        tools: Tools,
+        options: ChatOptions,
+        check_length: Callable[[str], None] = lambda text: None,
+    ) -> Prompt:
         cleaned, images = clean_messages(messages, self._image_marker)
         request = _request(fold_instructions(cleaned, self._late_system), tools, options)
         template = self._template_for(request)
@@ -74,6 +80,7 @@ class Prompter:
         if request["tools"] != sewn["tools"] or request["continues"]:
             chat = Chat(template, request)
 
+        check_length(shown.prompt)
         prompt = self._tokenized(shown.prompt, images)
         opening = self._controls.tokenize(shown.rules["opening"])
         prompt.chat, prompt.opening = chat, max(0, len(prompt.tokens) - len(opening))

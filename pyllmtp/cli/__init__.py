@@ -7,13 +7,14 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from pyllmtp.cli import chat, demo, doctor, inspect, run, worker
+from pyllmtp.cli import chat, demo, doctor, inspect, run, serve, worker
 from pyllmtp.errors import PyllmtpError
 
 _COMMANDS = {
     "demo": demo,
     "run": run,
     "chat": chat,
+    "serve": serve,
     "inspect": inspect,
     "doctor": doctor,
     "worker": worker,
@@ -33,13 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name not in parsers:
         parser.parse_args([name])  # prints help or an error, and exits
-    args = parsers[name].parse_intermixed_args(rest)
-
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("pyllmtp").setLevel(logging.INFO if args.verbose else logging.WARNING)
-    logging.getLogger("pyllmtp.llama").setLevel(logging.INFO if args.verbose else logging.CRITICAL)
-    warnings.formatwarning = lambda message, *_, **__: f"pyllmtp: warning: {message}\n"
     try:
+        parse = getattr(_COMMANDS[name], "parse", argparse.ArgumentParser.parse_intermixed_args)
+        args = parse(parsers[name], rest)
+        _set_up_log(args.verbose)
         _COMMANDS[name].main(args)
     except PyllmtpError as error:
         print(f"pyllmtp: {error}", file=sys.stderr)
@@ -51,3 +49,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
+
+
+def _set_up_log(verbose: bool) -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("pyllmtp").setLevel(logging.INFO)
+    logging.getLogger("pyllmtp.llama").setLevel(logging.INFO if verbose else logging.CRITICAL)
+    warnings.formatwarning = lambda message, *_, **__: f"pyllmtp: warning: {message}\n"

@@ -1,0 +1,1 @@
+"""HTTP over the engine. Each dialect turns its request into a `Job`, and chunks into its reply."""

@@ -1,0 +1,60 @@
+"""A real server on loopback: in this process, where a script can stand in for the model, or not."""
+
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+import httpx
+
+from pyllmtp.server.run import Server
+from pyllmtp.server.service import Settings
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def client_for(url, **more):
+    return httpx.Client(base_url=url, timeout=60, trust_env=False, **more)
+
+
+@contextmanager
+def serving(engine, **settings):
+    """Gives the URL, and closes the engine at the end. `engine` may be a future."""
+    if not isinstance(loading := engine, Future):
+        (loading := Future()).set_result(engine)
+    listener = socket.create_server(("127.0.0.1", 0), backlog=256)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    server = Server(loading, Settings(["tiny"], **settings))
+    thread = threading.Thread(target=server.run, args=([listener],))
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+@contextmanager
+def launched(*flags, **popen):
+    """`pyllmtp serve` once it has loaded. The process has `url`, and its log so far in `said`."""
+    command = [sys.executable, "-m", "pyllmtp", "serve", *map(str, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen) as process:
+        try:
+            process.said = ""
+            while "Loaded" not in process.said:
+                line = process.stderr.readline()
+                assert line, process.said
+                process.said += line
+            process.url = re.search(r"http://\S+", process.said)[0]
+            yield process
+        finally:
+            process.kill()
