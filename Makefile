@@ -14,7 +14,7 @@ export CMAKE_ARGS LLAMA_SERVER
 CXX_SOURCES := $(wildcard pyllmtp/native/*.cpp pyllmtp/native/*.h pyllmtp/native/kernels/*)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard vendor/*.* pyllmtp/native/*.*) $(CXX_SOURCES)
 
-.PHONY: demo test test-vulkan bench lint install llama-server
+.PHONY: demo test test-vulkan bench baseline compare lint install llama-server
 
 demo: install
 	$(BIN)/pyllmtp demo
@@ -29,6 +29,14 @@ test-vulkan:
 
 bench: install llama-server
 	$(BIN)/pytest -o python_files='*_race.py' $(or $(ARGS),tests/benchmarks)
+
+# MODEL is a GGUF of your own. The default is the demo model.
+GATE := $(BIN)/pytest tests/benchmarks/gate_race.py::test_against_the_baseline
+baseline: install
+	GATE_MODEL='$(MODEL)' $(GATE) --benchmark-json=build/baseline.json
+
+compare: install
+	GATE_MODEL='$(MODEL)' GATE_BASELINE=build/baseline.json $(GATE)
 
 lint: install
 	$(BIN)/ruff check .

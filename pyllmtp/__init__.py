@@ -8,6 +8,7 @@ from pyllmtp.errors import (
     ModelLoadError,
     MTPUnavailableError,
     PlacementWarning,
+    ProfileWarning,
     PyllmtpError,
     SessionError,
 )
@@ -23,6 +24,7 @@ __all__ = [
     "MTPUnavailableError",
     "ModelLoadError",
     "PlacementWarning",
+    "ProfileWarning",
     "PyllmtpError",
     "RenderedChat",
     "SessionError",

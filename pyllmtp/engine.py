@@ -22,7 +22,7 @@ from pyllmtp.llama import flush_log
 from pyllmtp.load.loop import Loop
 from pyllmtp.load.parts import Parts
 from pyllmtp.load.plan import check_fit, make_plan
-from pyllmtp.load.sources import Sources
+from pyllmtp.load.sources import find_with_options
 from pyllmtp.options import ChatOptions, EngineOptions, RequestOptions, resolve
 from pyllmtp.results import Chunk, Completion, RenderedChat
 
@@ -35,8 +35,8 @@ class Engine:
 
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineOptions]) -> None:
         """`model` is the path of a GGUF file, or `owner/repo[:quant]` on Hugging Face."""
-        self._options = options = resolve(EngineOptions, options)
-        sources = Sources.find(model, options)
+        sources, options = find_with_options(model, options)
+        self._options = options
         plan = make_plan(sources, options)
         check_fit(plan, options)
         for warning in plan.warnings:

@@ -33,5 +33,9 @@ class PlacementWarning(UserWarning):
     """Work that was meant for a GPU runs elsewhere, or by a slow path."""
 
 
+class ProfileWarning(UserWarning):
+    """A tuning profile is stale or damaged, and was not used."""
+
+
 class InvalidOptionError(PyllmtpError, ValueError):
     """An option or a prompt is not valid."""

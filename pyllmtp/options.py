@@ -213,6 +213,7 @@ class EngineOptions(TypedDict, total=False):
         Literal["auto", "stock", "avx2", "avx_vnni", "avx512"],
         Option("auto", "CPU kernels: our best for this CPU, ggml's own, or ours by name."),
     ]
+    profile: Annotated[bool, Option(True, "Use what `pyllmtp tune` saved for this model.")]
     progress: Annotated[bool, Option(False, "Show bars for the load and for long prompts.")]
 
 

@@ -49,6 +49,13 @@ def load(model="tiny", **options):
     return Engine(path, **{"n_ctx": 1024, "n_threads": 2, "devices": "none"} | options)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_saved_profiles(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
 @pytest.fixture(scope="module")
 def tiny():
     with load() as engine:

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from pyllmtp.cli import chat, demo, doctor, inspect, run, serve, worker
+from pyllmtp.cli import bench, chat, demo, doctor, inspect, run, serve, tune, worker
 from pyllmtp.errors import PyllmtpError
 
 _COMMANDS = {
@@ -15,6 +15,8 @@ _COMMANDS = {
     "run": run,
     "chat": chat,
     "serve": serve,
+    "bench": bench,
+    "tune": tune,
     "inspect": inspect,
     "doctor": doctor,
     "worker": worker,

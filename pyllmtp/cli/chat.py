@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pyllmtp.cli.conversation import add_conversation_flags, opening_messages, question
-from pyllmtp.cli.flags import given
+from pyllmtp.cli.flags import given, named_model
 from pyllmtp.cli.terminal import Printer, dim, summary
 from pyllmtp.engine import Engine
 from pyllmtp.errors import ContextOverflowError, PyllmtpError
@@ -18,18 +18,18 @@ _HELP = "/clear starts over, /image FILE adds an image, /exit leaves. A line end
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="As for `run`. Default: the demo model.")
+    parser.add_argument(
+        "model", nargs="?", default="demo", help="As for `run`. Default: the demo model."
+    )
     add_conversation_flags(parser)
 
 
 def main(args: argparse.Namespace) -> None:
-    from pyllmtp.models.demo import demo_model  # slow imports that few commands need
-
     request, messages, images = given(args, RequestOptions), opening_messages(args), args.image
     resolve(RequestOptions, request)  # before a load that may take minutes
     with suppress(ImportError):
         importlib.import_module("readline")  # which gives `input` editing and history
-    with Engine(args.model or demo_model(), progress=True, **given(args, EngineOptions)) as engine:
+    with Engine(named_model(args.model), progress=True, **given(args, EngineOptions)) as engine:
         print(dim(_HELP, sys.stderr), file=sys.stderr)
         while (line := _read_line()) not in ("/exit", "/quit"):
             if line == "/clear":

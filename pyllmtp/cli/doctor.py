@@ -2,13 +2,10 @@
 
 import argparse
 import json
-from importlib.metadata import version
 from typing import Any
 
-from pyllmtp.llama import is_portable
-from pyllmtp.llama.cores import usable_cores
 from pyllmtp.llama.devices import backend_features, local_devices, why_no_gpu
-from pyllmtp.llama.model import choose_kernels
+from pyllmtp.load.machine import build, hardware
 from pyllmtp.load.plan import gib
 
 
@@ -22,17 +19,13 @@ def main(args: argparse.Namespace) -> None:
         | dict(zip(("free_bytes", "total_bytes"), d.memory(), strict=True))
         for d in local_devices()
     ]
-    facts = {
-        "pyllmtp": version("pyllmtp"),
-        "build": "portable" if is_portable() else "native",
-        "kernels": choose_kernels("auto"),
-        "threads": usable_cores(),
-    }
+    facts = build() | hardware()
+    del facts["devices"]
     if args.json:
         print(json.dumps(facts | {"backends": backend_features(), "devices": devices}, indent=2))
         return
     for name, value in facts.items():
-        print(f"{name + ':':9} {value}")
+        print(f"{name + ':':10} {value}")
     print("back ends, with their build flags:")
     for backend, features in backend_features().items():
         flags = (name if value == "1" else f"{name}={value}" for name, value in features.items())

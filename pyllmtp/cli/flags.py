@@ -1,6 +1,7 @@
 """Command-line flags, made from the declarations in options.py. Values are checked there too."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from pyllmtp.files import read_text
@@ -70,3 +71,26 @@ def _bias(text: str) -> tuple[int, float]:
         return int(text[:cut]), float(text[cut:])
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not like 15043+1 or 15043-inf") from None
+
+
+def as_flags(options: dict[str, Any]) -> list[str]:
+    words = {True: "on", False: "off"}
+    flags = []
+    for name, value in options.items():
+        text = words[value] if isinstance(value, bool) else value
+        flag = next(flag for flag in flags_of(EngineOptions, name) if flag.startswith("--"))
+        flags += [flag, ",".join(text) if isinstance(text, list) else str(text)]
+    return flags
+
+
+def listed(text: str | None) -> list[str]:
+    return [part.strip() for part in (text or "").split(",") if part.strip()]
+
+
+def named_model(name: str) -> str:
+    """On the command line, `demo` is the demo model."""
+    if name != "demo" or Path(name).is_file():
+        return name
+    from pyllmtp.models.demo import demo_model  # slow imports that most runs do not need
+
+    return str(demo_model())

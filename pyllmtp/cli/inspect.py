@@ -3,10 +3,10 @@
 import argparse
 import json
 
-from pyllmtp.cli.flags import add_flags, given
+from pyllmtp.cli.flags import add_flags, given, named_model
 from pyllmtp.load.plan import free_memory, gib, make_plan, why_it_cannot_fit
-from pyllmtp.load.sources import Sources
-from pyllmtp.options import EngineOptions, resolve
+from pyllmtp.load.sources import find_with_options
+from pyllmtp.options import EngineOptions
 
 _PARTS = "weights", "cache", "compute", "head", "other"
 
@@ -18,8 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    options = resolve(EngineOptions, given(args, EngineOptions))
-    sources = Sources.find(args.model, options)
+    sources, options = find_with_options(named_model(args.model), given(args, EngineOptions))
     plan = make_plan(sources, options)
     problem = why_it_cannot_fit(plan, options)
     why_no_head = None if sources.head else sources.model.why_no_head or "spec_type leaves it out"

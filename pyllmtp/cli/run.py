@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from pyllmtp.cli.conversation import add_conversation_flags, opening_messages, question
-from pyllmtp.cli.flags import given
+from pyllmtp.cli.flags import given, named_model
 from pyllmtp.cli.terminal import Printer, summary
 from pyllmtp.engine import Engine
 from pyllmtp.errors import InvalidOptionError
@@ -27,7 +27,7 @@ def main(args: argparse.Namespace) -> None:
     text = "" if args.messages and not (args.prompt or args.file) else _prompt(args)
     messages += [question(text, args.image)] if text or args.image else []
     resolve(RequestOptions, request)  # before a load that may take minutes
-    with Engine(args.model, progress=True, **given(args, EngineOptions)) as engine:
+    with Engine(named_model(args.model), progress=True, **given(args, EngineOptions)) as engine:
         if args.raw:
             stats = Printer().show(engine.stream(text, **request))
         else:

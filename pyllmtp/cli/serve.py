@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pyllmtp.cli.extras import needs_extra
-from pyllmtp.cli.flags import add_flags, given
+from pyllmtp.cli.flags import add_flags, given, listed, named_model
 from pyllmtp.cli.llama_server import (
     add_llama_server_flags,
     engine_options,
@@ -75,8 +75,8 @@ def main(args: argparse.Namespace) -> None:
     from pyllmtp.server.run import serve
     from pyllmtp.server.service import Settings
 
-    names = _listed(args.alias) or [Path(model).name if model.endswith(".gguf") else model]
-    origins = [origin.rstrip("/") for origin in _listed(args.cors_origins)]
+    names = listed(args.alias) or [Path(model).name if model.endswith(".gguf") else model]
+    origins = [origin.rstrip("/") for origin in listed(args.cors_origins)]
     settings = Settings(names, request, keys, origins, args.max_queue, args.sse_ping_interval)
     serve(loading, settings, listener, args.verbose)
     if not loading.done():
@@ -95,12 +95,8 @@ def _defaults(args: argparse.Namespace) -> dict[str, Any]:
     return defaults
 
 
-def _listed(text: str | None) -> list[str]:
-    return [part.strip() for part in (text or "").split(",") if part.strip()]
-
-
 def _keys(args: argparse.Namespace) -> list[str]:
-    keys = _listed(args.api_key) + (
+    keys = listed(args.api_key) + (
         read_text(args.api_key_file).split() if args.api_key_file else []
     )
     if not keys and (args.api_key is not None or args.api_key_file):
@@ -127,7 +123,7 @@ def _listen(host: str, port: int, guarded: bool) -> socket.socket:
 
 def _load(loading: Future[Engine], model: str, options: dict[str, Any]) -> None:
     try:
-        engine = Engine(model, **options)
+        engine = Engine(named_model(model), **options)
     except BaseException as error:
         loading.set_exception(error)
         return

@@ -1,14 +1,16 @@
 """The files of one engine: the model, the one that holds its head, and its projector."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pyllmtp.errors import ModelLoadError, MTPUnavailableError
+from pyllmtp.load.profile import with_profile
 from pyllmtp.models.file import ModelFile
 from pyllmtp.models.locate import locate
-from pyllmtp.options import EngineOptions
+from pyllmtp.options import EngineOptions, resolve
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,10 @@ class Sources:
 
     @classmethod
     def find(cls, name: str | os.PathLike[str], options: EngineOptions) -> Self:
-        model = ModelFile.read(locate(name))
+        return cls.around(ModelFile.read(locate(name)), options)
+
+    @classmethod
+    def around(cls, model: ModelFile, options: EngineOptions) -> Self:
         if not model.has_trunk:
             raise ModelLoadError(
                 f"{model.path} holds only an MTP head. Pass it as draft_model, beside its model."
@@ -40,6 +45,17 @@ class Sources:
                 "layer, or give this model's own head as draft_model."
             )
         return cls(model, None if problem else head, projector)
+
+
+def find_with_options(
+    name: str | os.PathLike[str], given: Mapping[str, Any]
+) -> tuple[Sources, EngineOptions]:
+    """The options are those given, over the model's tuning profile, over the defaults."""
+    options = resolve(EngineOptions, given)
+    model = ModelFile.read(locate(name))
+    if options["profile"]:
+        options = resolve(EngineOptions, with_profile(model, given))
+    return Sources.around(model, options), options
 
 
 def _projector(path: str | os.PathLike[str] | None) -> ModelFile | None:

@@ -1,12 +1,18 @@
-"""Reading a prompt, and decoding after a long one."""
+"""Reading a prompt, and going on after a long one."""
 
 import shutil
-from contextlib import closing
+import time
 
+import psutil
 import pytest
 
-from tests.benchmarks.race import LlamaServer, Work, in_turns, ratio, scout
+from pyllmtp.bench.contestants import OFF
+from tests.benchmarks.drafting_race import TimedCalls
+from tests.benchmarks.race import THREADS, Work, best_depth, in_turns, ratio
+from tests.cache.test_prefix import words
+from tests.conftest import user
 from tests.makers import synthetic
+from tests.server.running import client_for, launched
 
 
 @pytest.mark.parametrize(
@@ -16,49 +22,102 @@ from tests.makers import synthetic
 def test_prefill(benchmark, shape, quant, length, turns, target):
     """Our head is on, and llama-server's is off."""
     work = Work(synthetic(shape, quant), 2, n_ctx=length + 256, prompt_tokens=length)
-    with closing(LlamaServer(work, [])) as peer, work.engine() as engine:
+    with work.theirs(OFF) as peer, work.ours() as ours:
         speeds = in_turns(
             benchmark,
             turns,
-            ours=lambda turn: work.ours(engine, turn).stats.prompt_tps,
-            peer=lambda turn: peer.run(turn).prompt,
+            ours=lambda turn: work.run(ours, turn).prompt_tps,
+            peer=lambda turn: work.run(peer, turn).prompt_tps,
         )
     assert ratio(benchmark, "over llama-server", speeds["ours"], speeds["peer"]) >= target
 
 
 class LongWork(Work):
-    """One long prompt with a different ending each turn."""
+    """One long prompt that grows by a little at each turn, and is cached."""
 
     def prompt(self, turn):
-        return super().prompt(0) + [2000 + turn] * 8
+        return super().prompt(0) + [2000 + i // 8 for i in range(8 * turn)]
+
+    def sampling(self, turn):
+        return super().sampling(turn) | {"cache_prompt": True}
 
 
 def test_decode_at_16k(benchmark, tmp_path):
     work = LongWork(synthetic("0.8b"), 96, n_ctx=16_896, cache="q8_0", prompt_tokens=16_384)
 
-    class Restoring(LlamaServer):
+    def start(depth):
+        return work.theirs(depth, "--slot-save-path", tmp_path)
+
+    def restored_speed(peer, turn=1):
         """llama-server takes minutes over this prompt, so it reads it once and saves its state."""
+        peer.peer.post("/slots/0?action=restore", filename="long")
+        return work.run(peer, turn).decode_tps
 
-        def __init__(self, work, flags):
-            super().__init__(work, [*flags, "--slot-save-path", tmp_path])
-
-        def run(self, turn):
-            self.peer.post("/slots/0?action=restore", filename="long")
-            prompt, request = work.prompt(turn), work.sampling(turn) | {"cache_prompt": True}
-            return self.complete(prompt, work.tokens, **request)
-
-    settings = LlamaServer.settings(work)
-    with closing(Restoring(work, settings[-1])) as first:
-        first.peer.complete(work.prompt(0)[:-8], 1, cache_prompt=True)
+    with start("4") as first:
+        first.peer.complete(work.prompt(0), 1, cache_prompt=True)
         first.peer.post("/slots/0?action=save", filename="long")
-    scouted = benchmark.extra_info["scouted"] = scout(Restoring, work, settings)
-
-    with closing(Restoring(work, scouted[0][1])) as peer, work.engine() as engine:
+    with start(best_depth(benchmark, start, restored_speed)) as peer, work.ours() as ours:
         speeds = in_turns(
             benchmark,
             2,
-            ours=lambda turn: work.ours(engine, turn).stats.decode_tps,
-            peer=lambda turn: peer.run(turn).decode,
+            ours=lambda turn: work.run(ours, turn).decode_tps,
+            peer=lambda turn: restored_speed(peer, turn),
         )
     shutil.rmtree(tmp_path)
     assert ratio(benchmark, "over llama-server", speeds["ours"], speeds["peer"]) >= 2.0
+
+
+def test_a_cached_turns_first_token_at_32k(benchmark):
+    """Both over HTTP, as a chat whose template drops the last answer's reasoning."""
+    model, turns = synthetic("tiny-tags"), 9
+    history = [{"role": "system", "content": "alpha beta gamma delta " * 8192}]
+    for turn in range(turns + 1):
+        history += [
+            user(f"Question {turn}? " + "word " * 30),
+            {"role": "assistant", "content": "Yes."},
+        ]
+
+    def milliseconds(url):
+        def run(turn):
+            body = {"messages": history[: 2 + 2 * turn], "max_tokens": 1, "temperature": 0}
+            started = time.perf_counter()
+            reply = client.post(f"{url}/v1/chat/completions", json=body, timeout=3600).json()
+            assert reply["timings"]["cache_n"] > 32_000 or not turn
+            return 1000 * (time.perf_counter() - started)
+
+        run(0)
+        return run
+
+    with (
+        Work(model, 1, n_ctx=34_000).theirs(OFF) as peer,
+        launched(model, "-c", 34_000, "-t", THREADS, "--port", 0) as ours,
+        client_for("") as client,
+    ):
+        times = in_turns(
+            benchmark, turns, ours=milliseconds(ours.url), peer=milliseconds(peer.peer.url)
+        )
+    assert ratio(benchmark, "of llama-server's time", times["ours"], times["peer"]) <= 1
+
+
+def test_pythons_time_is_flat_from_2k_to_128k(benchmark, monkeypatch):
+    model, calls = synthetic(), TimedCalls(monkeypatch)
+
+    def timer(ours, length):
+        work = LongWork(model, 128, prompt_tokens=length)
+        return lambda turn: calls.microseconds_a_round(work, ours, turn)
+
+    with Work(model, 0).ours(n_ctx=4096) as short, Work(model, 0).ours(n_ctx=132_000) as long:
+        times = in_turns(benchmark, 7, short=timer(short, 2048), long=timer(long, 131_072))
+    assert ratio(benchmark, "128k over 2k", times["long"], times["short"]) <= 1.25
+
+
+def test_memory_is_flat_over_1000_requests(benchmark):
+    def megabytes(turn):
+        for seed in range(100 * turn, 100 * turn + 100):
+            ours.engine.chat([user(str(words(seed, 10)))], max_tokens=8)
+        return psutil.Process().memory_info().rss / 1e6
+
+    with Work(synthetic(), 0).ours() as ours:
+        sizes = in_turns(benchmark, 11, megabytes=megabytes)["megabytes"]
+    growth = benchmark.extra_info["MB grown"] = round(sizes[-1] - sizes[0], 1)
+    assert growth < 10

@@ -3,16 +3,17 @@
 import inspect
 import sched
 import statistics
-from contextlib import closing
+from functools import partial
 from time import perf_counter
 
 import pytest
 
 from pyllmtp import Engine
+from pyllmtp.bench.contestants import OFF
 from pyllmtp.files import cache_folder
 from pyllmtp.llama import context, lookup, matrix, model, native, sampler
 from pyllmtp.models.demo import converted, demo_model
-from tests.benchmarks.race import LlamaServer, Work, in_turns, ratio, scout
+from tests.benchmarks.race import Work, best_depth, in_turns, ratio
 from tests.conftest import user
 from tests.makers import synthetic
 from tests.models.test_demo import QUESTIONS
@@ -25,14 +26,13 @@ def against_plain(benchmark, work, turns):
     def runner(engine):
         def run(turn):
             started = perf_counter()
-            out = work.ours(engine, turn)
+            out = work.answer(engine, turn)
             assert texts.setdefault(turn, out.token_ids) == out.token_ids
             return len(out.token_ids) / (perf_counter() - started)
 
         return run
 
-    with work.engine() as drafting, Engine(work.model, spec_type="none", **work.options()) as plain:
-        plain.generate([500], max_tokens=8)
+    with work.ours() as drafting, work.ours(spec_type="none") as plain:
         speeds = in_turns(benchmark, turns, drafting=runner(drafting), plain=runner(plain))
     return ratio(benchmark, "over plain", speeds["drafting"], speeds["plain"])
 
@@ -70,22 +70,25 @@ def test_rewriting_a_file(benchmark):
         converted("HuggingFaceTB/SmolLM2-1.7B-Instruct", path), 1200, n_ctx=4096, request={}
     )
     work.ask([question])
+
+    def start(kind):
+        return work.theirs(OFF, "--spec-type", kind)
+
     kinds = "ngram-simple", "ngram-map-k", "ngram-mod"
-    scouted = scout(LlamaServer, work, [["--spec-type", kind] for kind in kinds])
-    benchmark.extra_info["scouted"] = scouted
+    kind = best_depth(benchmark, start, lambda peer: work.run(peer, 0).decode_tps, kinds)
     texts = set()
 
     def ours(turn, **request):
-        out = work.ours(engine, turn, **request)
+        out = work.answer(engine, turn, **request)
         texts.add(out.text)
         benchmark.extra_info["lines written"] = out.text.count("\n")
         return out.stats.decode_tps
 
     def peer(turn):  # a new process each turn, since its n-gram tables outlast a request
-        with closing(LlamaServer(work, scouted[0][1])) as server:
-            return server.run(turn).decode
+        with start(kind) as server:
+            return work.run(server, turn).decode_tps
 
-    with work.engine() as engine:
+    with work.ours() as engine:
         speeds = in_turns(benchmark, 1, ours=ours, peer=peer, plain=lambda t: ours(t, n_max=0))
     ahead = ratio(benchmark, "over llama-server", speeds["ours"], speeds["peer"])
     assert ratio(benchmark, "over plain", speeds["ours"], speeds["plain"]) >= 3
@@ -113,29 +116,28 @@ class TimedCalls:
         setattr(self, name, timed if callable(member) else member)
         return getattr(self, name)
 
+    def microseconds_a_round(self, work, ours, turn):
+        request = work.sampling(turn) | {"max_tokens": work.tokens}
+        next(stream := ours.engine.stream(work.prompt(turn), **request))
+        self.seconds, started = 0.0, perf_counter()
+        rounds = len(list(stream))
+        return 1e6 * (perf_counter() - started - self.seconds) / rounds
+
 
 @pytest.mark.parametrize("shape", ["tiny", "0.8b"])
 def test_pythons_own_time(benchmark, monkeypatch, shape):
     """A large model evicts the interpreter from the CPU's caches at every pass."""
     work = Work(synthetic(shape), 128)
-    with work.engine() as engine:
-        calls = TimedCalls(monkeypatch)
-
-        def microseconds_a_round(turn):
-            stream = engine.stream(work.prompt(turn), max_tokens=work.tokens, **work.sampling(turn))
-            next(stream)
-            calls.seconds = 0.0
-            started = perf_counter()
-            rounds = len(list(stream))
-            return 1e6 * (perf_counter() - started - calls.seconds) / rounds
-
-        times = in_turns(benchmark, microseconds=microseconds_a_round)
+    with work.ours() as ours:
+        timer = partial(TimedCalls(monkeypatch).microseconds_a_round, work, ours)
+        times = in_turns(benchmark, microseconds=timer)
     assert statistics.median(times["microseconds"]) < 300
 
 
 @pytest.mark.parametrize("quant", ["q8_0", "q4_k"])
 def test_verifying_four_tokens(benchmark, quant):
-    with Work(synthetic("4b", quant), 0).engine() as engine:
+    with Work(synthetic("4b", quant), 0).ours() as ours:
+        engine = ours.engine
         target = engine._parts.context
         target.remove(0, 0)
         position = 0

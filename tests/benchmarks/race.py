@@ -2,26 +2,26 @@
 
 import os
 import random
-import re
 import statistics
-import time
-import urllib.error
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from pathlib import Path
 
 import pytest
 
-from pyllmtp import Engine
-from tests.peer import Peer, mtp_flags
+from pyllmtp.bench.contestants import ADAPTIVE, OFF, Ours, Theirs, warm_up
+from pyllmtp.bench.turns import Spread, in_order
+from tests.peer import llama_server
 
 THREADS = int(os.environ.get("RACE_THREADS", 2))
 TURNS = int(os.environ.get("RACE_TURNS", 5))
+DEPTHS = OFF, "1", "2", "3", "4"
 
 
-class Speed(NamedTuple):
-    prompt: float
-    decode: float
+def ik_server():
+    if not os.environ.get("IK_LLAMA_SERVER"):
+        pytest.skip("set IK_LLAMA_SERVER to the path of ik_llama.cpp's llama-server")
+    return Path(os.environ["IK_LLAMA_SERVER"])
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Work:
     cache: str = "f16"
     prompt_tokens: int = 32
     request: dict = field(default_factory=lambda: {"ignore_eos": True})
+    more_options: dict = field(default_factory=dict)
 
     def prompt(self, turn):
         return random.Random(turn).choices(range(1000, 30_000), k=self.prompt_tokens)
@@ -43,92 +44,51 @@ class Work:
 
     def options(self):
         caches = {"cache_type_k": self.cache, "cache_type_v": self.cache}
-        return {"n_ctx": self.n_ctx, "n_threads": THREADS} | caches
+        return {"n_ctx": self.n_ctx, "n_threads": THREADS} | caches | self.more_options
 
-    def engine(self):
-        engine = Engine(self.model, **self.options())
-        engine.generate(list(range(500, 508)), max_tokens=32)
-        return engine
+    def ours(self, **options):
+        warm_up(ours := Ours(self.model, self.options() | options))
+        return closing(ours)
 
-    def ours(self, engine, turn, **request):
-        return engine.generate(
-            self.prompt(turn), max_tokens=self.tokens, **self.sampling(turn) | request
-        )
+    def theirs(self, depth, *flags, binary=llama_server):
+        sampled = self.temperature > 0
+        warm_up(theirs := Theirs(binary(), self.model, self.options(), depth, sampled, *flags))
+        return closing(theirs)
 
+    def run(self, contestant, turn, depth=ADAPTIVE):
+        return contestant.run(self.prompt(turn), self.tokens, depth, **self.sampling(turn))
 
-class LlamaServer:
-    name, binary, always = "llama-server", None, ("--load-mode", "none")
-
-    def __init__(self, work, flags):
-        self.work = work
-        shape = ["-c", work.n_ctx, "-t", THREADS, "-ctk", work.cache, "-ctv", work.cache]
-        self.peer = Peer(work.model, *shape, *self.always, *flags, binary=self.binary)
-        self.complete(list(range(500, 508)), 4)
-
-    @staticmethod
-    def settings(work, depths=range(5)):
-        sampled = ["--spec-draft-sampling", "probabilistic"] if work.temperature else []
-        return [mtp_flags(depth) + (sampled if depth else []) for depth in depths]
-
-    def complete(self, prompt, tokens, **request):
-        timings = self.peer.complete(prompt, tokens, **request)["timings"]
-        return Speed(timings["prompt_per_second"], timings["predicted_per_second"])
-
-    def run(self, turn):
-        return self.complete(self.work.prompt(turn), self.work.tokens, **self.work.sampling(turn))
-
-    def close(self):
-        self.peer.close()
+    def answer(self, ours, turn, **request):
+        request = self.sampling(turn) | request
+        return ours.engine.generate(self.prompt(turn), max_tokens=self.tokens, **request)
 
 
-class IkServer(LlamaServer):
-    name, binary, always = "ik_llama.cpp", os.environ.get("IK_LLAMA_SERVER"), ("-rtr",)
-
-    @classmethod
-    def settings(cls, work, depths=range(5)):
-        if not cls.binary:
-            pytest.skip("set IK_LLAMA_SERVER to the path of ik_llama.cpp's llama-server")
-        return [["--spec-type", f"mtp:n_max={n},p_min=0.0"] if n else [] for n in depths]
-
-    def complete(self, prompt, tokens, **request):
-        """It may refuse to send gibberish, so its timings are read from its log."""
-        seen = len(self.peer.log())
-        with suppress(urllib.error.HTTPError):
-            self.peer.complete(prompt, tokens, **request)
-        time.sleep(0.5)
-        times = re.findall(r"eval time = +([\d.]+) ms / +(\d+) tokens", self.peer.log()[seen:])
-        (prompt_ms, read), (decode_ms, written) = (map(float, pair) for pair in times)
-        assert written == tokens
-        return Speed(1000 * read / prompt_ms, 1000 * (written - 1) / decode_ms)
-
-
-def scout(kind, work, settings):
-    """The settings from fastest to slowest, each with its decode speed on one prompt."""
-    speeds = []
-    for flags in settings:
-        with closing(kind(work, flags)) as peer:
-            speeds.append((round(peer.run(turn=0).decode, 2), flags))
-    return sorted(speeds, key=lambda pair: -pair[0])
+def best_depth(benchmark, start, speed, depths=DEPTHS):
+    """The peer's fastest depth, by `speed` on one run of each."""
+    speeds = benchmark.extra_info["scouted"] = {}
+    for depth in depths:
+        with start(depth) as peer:
+            speeds[depth] = round(speed(peer), 2)
+    return max(speeds, key=speeds.get)
 
 
 def in_turns(benchmark, turns=TURNS, **contestants):
-    """Each contestant's figure for each turn. They swap order, so that drift favours nobody."""
+    """Each contestant's figure for each turn."""
     figures = {name: [] for name in contestants}
 
     def take_turn():
-        turn = len(next(iter(figures.values()))) + 1
-        for name in list(contestants)[:: 1 if turn % 2 else -1]:
-            figures[name].append(contestants[name](turn))
+        turn = len(next(iter(figures.values())))
+        for name in in_order(contestants, turn):
+            figures[name].append(contestants[name](turn + 1))
 
     benchmark.pedantic(take_turn, rounds=turns)
     benchmark.extra_info["medians"] = {
-        n: round(statistics.median(f), 2) for n, f in figures.items()
+        n: round(statistics.median(f), 3) for n, f in figures.items()
     }
     return figures
 
 
 def ratio(benchmark, name, top, bottom):
-    ratios = sorted(a / b for a, b in zip(top, bottom, strict=True))
-    middle = statistics.median(ratios)
-    benchmark.extra_info[name] = f"{middle:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-    return middle
+    spread = Spread.of_ratios(top, bottom)
+    benchmark.extra_info[name] = format(spread)
+    return spread.median

@@ -4,11 +4,12 @@ from contextlib import closing
 import pytest
 
 from pyllmtp import DecodeError, InvalidOptionError, ModelLoadError
+from pyllmtp.bench.peer import free_port
 from pyllmtp.llama.devices import choose_devices
 from tests.conftest import MODELS, PROMPT, assert_same_until_a_near_tie, load
 from tests.devices.test_offload import GREEDY
 from tests.devices.workers import Meter, Worker
-from tests.peer import Peer, free_port, mtp_flags
+from tests.peer import Peer, mtp_flags
 
 
 def only(*workers):

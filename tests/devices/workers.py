@@ -8,8 +8,8 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+from pyllmtp.bench.peer import free_port
 from tests.makers import ROOT
-from tests.peer import free_port
 
 
 class Worker:

@@ -1,0 +1,99 @@
+"""Speed by depth, speed by context length, and acceptance by position."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from pyllmtp.bench.contestants import ADAPTIVE, NGRAM, OFF
+from pyllmtp.bench.rows import Row
+from pyllmtp.bench.sweep import US
+
+_SPEED = "decode, tokens a second"
+
+
+def write_plots(folder: Path, rows: list[Row]) -> None:
+    varied = [n for n in ("model", "device", "cache", "engine") if len({r[n] for r in rows}) > 1]
+
+    def series(chosen: Iterable[Row], more: Callable[[Row], str]) -> dict[str, list[Row]]:
+        groups = defaultdict(list)
+        for row in chosen:
+            groups[", ".join(filter(None, [*(row[n] for n in varied), more(row)])) or US].append(
+                row
+            )
+        return groups
+
+    short = [row for row in rows if not row["context"]] or rows
+    names = list(dict.fromkeys(row["workload"] for row in short))
+    figure = Figure((max(6.0, 3.4 * len(names)), 4), layout="constrained")
+    for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
+        _by_depth(axes, series((r for r in short if r["workload"] == name), lambda row: ""))
+        axes.set_title(name)
+    figure.axes[0].set_ylabel(_SPEED)
+    _save(figure, folder / "speed_by_depth.png")
+
+    figure = Figure((7, 4.5), layout="constrained")
+    growing = [row for row in rows if row["context"] or row["workload"] == "chat"]
+    _by_context(figure.subplots(), series(growing, lambda row: f"depth {row['depth']}"))
+    _save(figure, folder / "speed_by_context.png")
+
+    figure = Figure((7, 4.5), layout="constrained")
+    drafting = [row for row in rows if row["acceptance_by_position"]]
+    # Adaptive rounds are of many depths, so a fixed depth shows the head better.
+    fixed = [row["depth"] for row in drafting if row["depth"].isdigit()]
+    depth = max(fixed, key=int, default=ADAPTIVE)
+    chosen = (row for row in drafting if row["depth"] == depth)
+    _by_position(
+        axes := figure.subplots(), series(chosen, lambda r: f"{r['workload']} {r['context'] or ''}")
+    )
+    axes.set_title(f"depth {depth}")
+    _save(figure, folder / "acceptance_by_position.png")
+
+
+def _by_depth(axes: Any, groups: dict[str, list[Row]]) -> None:
+    found = {row["depth"] for rows in groups.values() for row in rows}
+    depths = [d for d in [OFF, *map(str, range(16)), NGRAM, ADAPTIVE] if d in found]
+    width = 0.8 / len(groups)
+    for i, (label, rows) in enumerate(groups.items()):
+        places = [depths.index(row["depth"]) + (i + 0.5) * width - 0.4 for row in rows]
+        speeds, errors = _speeds(rows)
+        axes.bar(places, speeds, width, yerr=errors, label=label, error_kw={"linewidth": 1})
+    axes.set_xticks(range(len(depths)), depths)
+    axes.set_xlabel("draft depth")
+
+
+def _by_context(axes: Any, groups: dict[str, list[Row]]) -> None:
+    for label, rows in groups.items():
+        rows.sort(key=lambda row: row["prompt_tokens"])
+        speeds, errors = _speeds(rows)
+        line = "o-" if rows[0]["engine"] == US else "s--"
+        axes.errorbar([row["prompt_tokens"] for row in rows], speeds, errors, fmt=line, label=label)
+    axes.set(xlabel="tokens of prompt", ylabel=_SPEED, xlim=0, ylim=0)
+
+
+def _by_position(axes: Any, groups: dict[str, list[Row]]) -> None:
+    for label, (row, *_) in groups.items():
+        shares = [100 * share for share in row["acceptance_by_position"]]
+        axes.plot(range(1, len(shares) + 1), shares, "o-", label=label.strip())
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.set(xlabel="position in the draft", ylabel="accepted, % of rounds", ylim=(0, 102))
+
+
+def _speeds(rows: list[Row]) -> tuple[list[float], list[list[float]]]:
+    """Medians, and the distances down and up to the slowest and the fastest turn."""
+    spreads = [row["decode_tps"] for row in rows]
+    errors = [[s.median - s.low for s in spreads], [s.high - s.median for s in spreads]]
+    return [spread.median for spread in spreads], errors
+
+
+def _save(figure: Figure, path: Path) -> None:
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    if handles:
+        figure.legend(
+            handles, labels, loc="outside lower center", ncols=3, frameon=False, fontsize="small"
+        )
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,102 @@
+"""Results as a table for the terminal or for Markdown, and as a versioned JSON file."""
+
+import json
+from collections.abc import Callable
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from pyllmtp.bench.rows import Row
+from pyllmtp.bench.turns import Spread
+from pyllmtp.errors import PyllmtpError
+from pyllmtp.files import replacing
+
+FORMAT, VERSION = "pyllmtp-bench", 1
+Table = list[list[str]]  # the first line is the header
+
+
+def sweep_table(rows: list[Row]) -> Table:
+    def middle(name: str, style: str) -> Callable[[Row], str]:
+        return lambda row: format(row[name].median, style) if name in row else ""
+
+    def share(name: str) -> Callable[[Row], str]:
+        return lambda row: "" if row.get(name) is None else f"{row[name]:.0%}"
+
+    def over(peer: str) -> Callable[[Row], str]:
+        return lambda row: format(row["over_peers"].get(peer) or "")
+
+    varied = [n for n in ("model", "device", "cache", "engine") if len({r[n] for r in rows}) > 1]
+    peers = dict.fromkeys(peer for row in rows for peer in row["over_peers"])
+    columns: dict[str, Callable[[Row], str]] = {
+        "workload": lambda row: f"{row['workload']} {row['context'] or ''}".strip(),
+        **{name: itemgetter(name) for name in varied},
+        "depth": itemgetter("depth"),
+        "load s": middle("load_seconds", ".1f"),
+        "first token s": middle("first_token_seconds", ".2f"),
+        "prefill t/s": middle("prompt_tps", ".0f"),
+        "decode t/s": lambda row: f"{row['decode_tps']:.1f}",
+        "total s": middle("total_seconds", ".2f"),
+        "over plain": lambda row: f"{row['over_plain'].median:.2f}" if row["over_plain"] else "",
+        **{f"over {peer}": over(peer) for peer in peers},
+        "drop from empty": share("drop_from_empty"),
+        "accepted": share("acceptance_rate"),
+        "by position %": lambda row: " ".join(
+            f"{100 * a:.0f}" for a in row["acceptance_by_position"][:4]
+        ),
+        "host MB": lambda row: f"{row['peak_host_bytes'] / 1e6:.0f}",
+        "GPU MB": lambda row: f"{row['peak_gpu_bytes'] / 1e6:.0f}" if row["peak_gpu_bytes"] else "",
+        "W": middle("watts", ".0f"),
+        "tokens/J": middle("tokens_per_joule", ".2f"),
+    }
+    filled = {name: cell for name, cell in columns.items() if any(map(cell, rows))}
+    return [list(filled), *([cell(row) for cell in filled.values()] for row in rows)]
+
+
+def for_terminal(table: Table) -> str:
+    """Each title takes a line for each of its words, which keeps the table narrow."""
+    titles = [title.split() for title in table[0]]
+    height = max(map(len, titles))
+    lines = [
+        *zip(*([""] * (height - len(words)) + words for words in titles), strict=True),
+        *table[1:],
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def for_markdown(table: Table, facts: dict[str, Any]) -> str:
+    lines = [table[0], ["---"] * len(table[0]), *table[1:]]
+    cells = "\n".join(
+        f"| {' | '.join(cell.replace('|', '/') for cell in line)} |" for line in lines
+    )
+    notes = "\n".join(f"- {name}: {_plain(value)}" for name, value in facts.items() if value)
+    return f"{cells}\n\n{notes}\n"
+
+
+def write_results(folder: Path, facts: dict[str, Any], rows: list[Row], table: Table) -> None:
+    document = {"format": FORMAT, "version": VERSION, **facts, "rows": _named(rows)}
+    notes = facts["machine"] | facts["settings"] | {"interrupted": not facts["complete"]}
+    texts = {
+        "results.json": json.dumps(document, indent=1, default=str),
+        "results.md": for_markdown(table, notes),
+    }
+    try:
+        for name, text in texts.items():
+            with replacing(folder / name) as file:
+                file.write(text.encode(errors="replace"))
+    except OSError as error:
+        raise PyllmtpError(f"Cannot write in {folder}: {error}. Choose another --out.") from None
+
+
+def _named(value: Any) -> Any:
+    if isinstance(value, Spread):
+        return value._asdict()
+    if isinstance(value, dict):
+        return {key: _named(item) for key, item in value.items()}
+    return [_named(item) for item in value] if isinstance(value, list) else value
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name}={item}" for name, item in value.items())
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

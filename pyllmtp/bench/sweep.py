@@ -1,0 +1,184 @@
+"""Models, devices, cache types and depths, in turns. One model is in memory at a time."""
+
+import random
+import secrets
+import statistics
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from itertools import product, zip_longest
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from pyllmtp.bench.contestants import (
+    NGRAM,
+    OFF,
+    Contestant,
+    Ours,
+    Sample,
+    Theirs,
+    warm_up,
+)
+from pyllmtp.bench.peer import peer_name
+from pyllmtp.bench.sensors import EnergyMeter, free_gpu_memory, host_memory
+from pyllmtp.bench.turns import in_order
+from pyllmtp.bench.workloads import Workload
+from pyllmtp.engine import Engine
+from pyllmtp.load.sources import Sources
+from pyllmtp.options import EngineOptions, resolve
+
+US = "pyllmtp"
+
+
+class RowKey(NamedTuple):
+    model: str
+    device: str
+    cache: str
+    workload: str
+    context: int
+    engine: str
+    depth: str
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str  # a label
+    path: Path
+    has_head: bool
+    device: str
+    cache: str
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What one load serves: we take all depths, and a peer one."""
+
+    setup: Setup
+    binary: Path | None
+    depths: list[str]
+    workloads: list[Workload]
+
+
+@dataclass
+class Sweep:
+    models: list[str]
+    devices: list[str]
+    cache_types: list[str]
+    depths: list[str]
+    workloads: list[Workload]
+    turns: int
+    temperature: float
+    peers: list[Path]
+    options: dict[str, Any]
+    seed: int = field(default_factory=lambda: secrets.randbits(31))
+
+    def __post_init__(self) -> None:
+        self._entries = [entry for setup in self._setups() for entry in self._entries_of(setup)]
+        self._prompts: dict[tuple[Any, ...], list[list[int]]] = {}
+
+    @property
+    def size(self) -> int:
+        return self.turns * sum(len(e.depths) * len(e.workloads) for e in self._entries)
+
+    def run(self) -> Generator[tuple[RowKey, dict[str, Any]], None, None]:
+        for turn in range(self.turns):
+            for entry in in_order(self._entries, turn):
+                yield from self._run_entry(entry, turn)
+
+    def _setups(self) -> Iterator[Setup]:
+        longest = max(w.prompt_tokens + w.max_tokens for w in self.workloads) + 64
+        fixed = [int(depth) for depth in self.depths if depth.isdigit()]
+        for model, device, cache in product(self.models, self.devices, self.cache_types):
+            options = {"n_ctx": longest, "profile": False} | self.options
+            options |= {"devices": device.replace("+", ",")} if device != "auto" else {}
+            options |= {"cache_type_k": cache, "cache_type_v": cache}
+            checked = resolve(EngineOptions, options)
+            sources = Sources.find(model, checked)
+            options = {name: value for name, value in checked.items() if name in options}
+            options["n_max"] = max([checked["n_max"], *fixed])
+            path = sources.model.path
+            twins = sum(Path(other).name == Path(model).name for other in self.models) > 1
+            yield Setup(
+                model if twins else path.stem, path, bool(sources.head), device, cache, options
+            )
+
+    def _entries_of(self, setup: Setup) -> Iterator[Entry]:
+        yield Entry(setup, None, self.depths, self.workloads)
+        edits = [workload for workload in self.workloads if workload.name == "edit"]
+        drafting = [depth for depth in self.depths if depth.isdigit() and setup.has_head]
+        for binary in self.peers:
+            for depth in OFF, *drafting:
+                yield Entry(setup, binary, [depth], self.workloads)
+            if edits and peer_name(binary) == "llama-server":
+                yield Entry(setup, binary, [NGRAM], edits)
+
+    def _run_entry(self, entry: Entry, turn: int) -> Iterator[tuple[RowKey, dict[str, Any]]]:
+        setup, free, started = entry.setup, free_gpu_memory(), perf_counter()
+        contestant: Contestant
+        if entry.binary:
+            how = entry.depths[0], self.temperature > 0
+            contestant = Theirs(entry.binary, setup.path, setup.options, *how)
+        else:
+            contestant = Ours(setup.path, setup.options)
+        load_seconds = perf_counter() - started
+        with closing(contestant):
+            if isinstance(contestant, Ours):
+                self._write_prompts(setup, contestant.engine)
+            warm_up(contestant)
+            for workload, depth in product(entry.workloads, in_order(entry.depths, turn)):
+                # A conversation is cached, so each depth needs its own.
+                own = depth if workload.name == "agent" and not entry.binary else self.depths[0]
+                prompts = self._prompts[setup.path, workload.label, turn, own]
+                figures = self._measure(contestant, workload, prompts, depth, turn)
+                figures |= {"load_seconds": load_seconds, "host_bytes": host_memory(contestant.pid)}
+                figures["gpu_bytes"] = max(0, free - free_gpu_memory())
+                name = peer_name(entry.binary) if entry.binary else US
+                where = setup.model, setup.device, setup.cache, workload.name, workload.context
+                yield RowKey(*where, name, depth), figures
+
+    def _write_prompts(self, setup: Setup, engine: Engine) -> None:
+        """For all turns at once. We go first in the first turn, so the peers find them ready."""
+        for workload, turn in product(self.workloads, range(self.turns)):
+            for own in self.depths if workload.name == "agent" else self.depths[:1]:
+                if (key := (setup.path, workload.label, turn, own)) not in self._prompts:
+                    rng = random.Random(f"{self.seed} {key[1:]}")
+                    requests = workload.requests(rng, lambda text: len(engine.tokenize(text)))
+                    self._prompts[key] = [engine.apply_template(r).token_ids for r in requests]
+
+    def _measure(
+        self,
+        contestant: Contestant,
+        workload: Workload,
+        prompts: list[list[int]],
+        depth: str,
+        turn: int,
+    ) -> dict[str, Any]:
+        request = {"temperature": self.temperature, "seed": turn, "cache_prompt": len(prompts) > 1}
+        started = perf_counter()
+        with EnergyMeter() as meter:
+            samples = [contestant.run(p, workload.max_tokens, depth, **request) for p in prompts]
+        sample, figures = _combined(samples), dict[str, Any]()
+        if joules := sum(meter.joules.values()):
+            watts = {source: j / (perf_counter() - started) for source, j in meter.joules.items()}
+            figures = {"watts": sum(watts.values()), "watts_by_source": watts}
+            figures["tokens_per_joule"] = sample.completion_tokens / joules
+        return asdict(sample) | figures
+
+
+def _combined(samples: list[Sample]) -> Sample:
+    """A conversation's totals. Its first-token time is that of the turns after the first."""
+    positions = zip_longest(*(sample.accepted_per_position for sample in samples), fillvalue=0)
+    counts = "total_seconds", "completion_tokens", "drafted", "accepted", "rounds"
+    totals: dict[str, Any] = {name: sum(getattr(s, name) for s in samples) for name in counts}
+    return replace(
+        samples[-1],
+        first_token_seconds=statistics.median(
+            s.first_token_seconds for s in samples[1:] or samples
+        ),
+        prompt_tps=statistics.median(s.prompt_tps for s in samples),
+        decode_tps=statistics.harmonic_mean([s.decode_tps for s in samples if s.decode_tps] or [0]),
+        accepted_per_position=list(map(sum, positions)),
+        **totals,
+    )

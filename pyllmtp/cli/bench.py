@@ -1,0 +1,204 @@
+"""Measure models, devices, depths and cache types here, or any server under load."""
+
+import argparse
+import math
+import random
+import shutil
+import signal
+import sys
+from collections import defaultdict
+from collections.abc import Generator
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from pyllmtp.bench.contestants import ADAPTIVE, OFF
+from pyllmtp.bench.remote import Remote, remote_table
+from pyllmtp.bench.report import for_terminal, sweep_table, write_results
+from pyllmtp.bench.rows import Row, Samples, summarize
+from pyllmtp.bench.sweep import Sweep
+from pyllmtp.bench.workloads import MOST_CONTEXT, MOST_OUTPUT, Workload, workloads
+from pyllmtp.cli.flags import add_flags, given, listed, named_model
+from pyllmtp.errors import InvalidOptionError, PyllmtpError
+from pyllmtp.load.machine import machine
+from pyllmtp.options import MOST_DRAFTS, EngineOptions
+
+_NAMES = "chat", "coding", "edit", "agent", "long"
+_CHARACTERS_A_TOKEN = 3  # in the long workload's text, for a server whose tokenizer we lack
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "-m",
+        "--model",
+        action="append",
+        default=[],
+        help="A GGUF file, owner/repo[:quant] or `demo`; repeat to compare. With --url, a name.",
+    )
+    add("--quick", action="store_true", help="Shorter workloads, and fewer turns and depths.")
+    add("--out", type=Path, metavar="DIR", help="Write JSON, Markdown and plots here.")
+    add("--workloads", type=listed, default=_NAMES, help=f"Default: {','.join(_NAMES)}.")
+    add(
+        "--context",
+        type=listed,
+        metavar="N,...",
+        help="Prompt lengths of `long`. Default: 2048,8192.",
+    )
+    add("--long-output", type=int, metavar="N", help="Tokens that `long` writes. Default: 256.")
+    add("--depths", type=listed, help="Default: off,1,2,3,adaptive.")
+    add(
+        "--each-device",
+        type=listed,
+        default=["auto"],
+        metavar="NAMES",
+        help="Devices to compare, such as Vulkan0,ROCm0,none. A+B uses both.",
+    )
+    add("--cache-types", type=listed, metavar="TYPES", help="Such as f16,q8_0.")
+    add("--turns", type=int, help="Runs of each row. Default: 3.")
+    add("--temp", "--temperature", type=float, default=0.0, help="Default: 0.")
+    add(
+        "--against",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="PATH",
+        help="Race this llama-server binary, or ik_llama.cpp's.",
+    )
+    add = parser.add_argument_group("a running server").add_argument
+    add("--url", help="Measure this OpenAI-compatible server.")
+    add("--api-key")
+    add("--concurrency", "--max-concurrency", type=int, help="Default: 1, or none with a rate.")
+    add("--request-rate", type=float, default=math.inf, help="Conversations begun each second.")
+    add("--num-prompts", type=int, help="Conversations of each workload. Default: 4 a client.")
+    add_flags(parser, EngineOptions, "engine")
+
+
+def main(args: argparse.Namespace) -> None:
+    _check(args)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a peer is stopped too
+    facts: dict[str, Any] = {"complete": False, "machine": machine(), "settings": {}}
+    rows: list[Row] = []
+    table = remote_table if args.url else sweep_table
+    try:
+        with closing((_remote if args.url else _local)(args, facts["settings"])) as progress:
+            for rows in progress:
+                if args.out:
+                    write_results(args.out, facts, rows, table(rows))
+        facts["complete"] = True
+    finally:
+        if rows:
+            print(for_terminal(table(rows)))
+        if rows and args.out:
+            write_results(args.out, facts, rows, table(rows))
+            _plot(args, rows)
+    if errors := [row["first_error"] for row in rows if row.get("failed")]:
+        raise PyllmtpError(f"Some requests failed. The first: {errors[0]}")
+
+
+def _check(args: argparse.Namespace) -> None:
+    if not args.model and not args.url:
+        raise InvalidOptionError("Give --model, such as --model demo, or a server's --url.")
+    if args.url and args.against:
+        raise InvalidOptionError("--against races a local model. Leave out --url, or --against.")
+    for name in "turns", "concurrency", "request_rate", "num_prompts":
+        if (value := getattr(args, name)) is not None and not value > 0:
+            raise InvalidOptionError(f"--{name.replace('_', '-')} must be above 0.")
+    try:
+        if args.out:
+            args.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidOptionError(f"Cannot make the folder {args.out}: {error.strerror}.") from None
+
+
+def _workloads(args: argparse.Namespace) -> list[Workload]:
+    lengths = args.context or (["768"] if args.quick else ["2048", "8192"])
+    output = (32 if args.quick else 256) if args.long_output is None else args.long_output
+    if not all(n.isdigit() and 64 <= int(n) <= MOST_CONTEXT for n in lengths):
+        raise InvalidOptionError(f"--context takes lengths from 64 to {MOST_CONTEXT}.")
+    if not 2 <= output <= MOST_OUTPUT:
+        raise InvalidOptionError(f"--long-output takes from 2 to {MOST_OUTPUT} tokens.")
+    if not args.workloads or {*args.workloads} - {*_NAMES}:
+        raise InvalidOptionError(f"--workloads takes some of {','.join(_NAMES)}.")
+    every = workloads(args.quick, sorted({*map(int, lengths)}), output)
+    return [workload for workload in every if workload.name in args.workloads]
+
+
+def _depths(args: argparse.Namespace) -> list[str]:
+    usual = [OFF, "3", ADAPTIVE] if args.quick else [OFF, "1", "2", "3", ADAPTIVE]
+    depths = [OFF if depth == "0" else depth for depth in args.depths or usual]
+    if {*depths} - {OFF, ADAPTIVE, *map(str, range(MOST_DRAFTS + 1))}:
+        raise InvalidOptionError(f"--depths takes off, adaptive, and numbers up to {MOST_DRAFTS}.")
+    return list(dict.fromkeys(depths))
+
+
+def _local(args: argparse.Namespace, settings: dict[str, Any]) -> Generator[list[Row], None, None]:
+    options, turns = given(args, EngineOptions), args.turns or (2 if args.quick else 3)
+    models = [named_model(model) for model in args.model]
+    caches = args.cache_types or [options.get("cache_type_k", "f16")]
+    peers = [Path(shutil.which(path) or path).resolve() for path in args.against]
+    sweep = Sweep(
+        models,
+        args.each_device,
+        caches,
+        _depths(args),
+        _workloads(args),
+        turns,
+        args.temp,
+        peers,
+        options,
+    )
+    settings |= {
+        "models": [Path(model).name for model in models],
+        "cache types": caches,
+        "options": options,
+    }
+    settings |= {
+        "turns": turns,
+        "temperature": str(args.temp),
+        "quick": args.quick,
+        "seed": sweep.seed,
+    }
+    samples: Samples = defaultdict(list)
+    with closing(sweep.run()) as run:
+        for key, sample in tqdm(run, total=sweep.size, unit="run", leave=False, disable=None):
+            samples[key].append(sample)
+            yield summarize(samples)
+
+
+def _remote(args: argparse.Namespace, settings: dict[str, Any]) -> Generator[list[Row], None, None]:
+    chosen, rows, rng = _workloads(args), [], random.Random()
+    remote = Remote(args.url, next(iter(args.model), None), args.api_key, args.temp)
+    clients = args.concurrency or (None if math.isfinite(args.request_rate) else 1)
+    count = args.num_prompts or (2 if args.quick else 4) * (clients or 4)
+    settings |= {
+        "model": remote.model,
+        "concurrency": clients,
+        "request rate": str(args.request_rate),
+    }
+    settings |= {"conversations": count, "note": "the machine above is the client's"}
+    remote.ask([{"role": "user", "content": "Warm up."}], 16)
+    with tqdm(total=count * len(chosen), unit="conversation", leave=False, disable=None) as bar:
+        for workload in chosen:
+            talks = [
+                workload.requests(rng, lambda t: len(t) // _CHARACTERS_A_TOKEN)
+                for _ in range(count)
+            ]
+            row = remote.under_load(
+                talks, workload.max_tokens, clients, args.request_rate, bar.update
+            )
+            rows.append({"workload": workload.label} | row)
+            yield rows
+
+
+def _plot(args: argparse.Namespace, rows: list[Row]) -> None:
+    if not args.url and find_spec("matplotlib"):
+        from pyllmtp.bench.plots import write_plots
+
+        write_plots(args.out, rows)
+    elif not args.url:
+        print("For plots, run `pip install 'pyllmtp[bench]'`.", file=sys.stderr)
+    print(f"\nResults are in {args.out}.", file=sys.stderr)

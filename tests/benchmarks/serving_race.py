@@ -1,0 +1,75 @@
+"""Several requests at once, and the cost of HTTP."""
+
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+
+from pyllmtp.bench.remote import Remote
+from pyllmtp.bench.turns import Spread
+from tests.benchmarks.race import THREADS, Work, best_depth, in_turns, ratio
+from tests.conftest import user
+from tests.makers import synthetic
+from tests.peer import Peer
+from tests.server.running import client_for, launched
+
+
+def test_four_parallel_requests(benchmark):
+    work = Work(synthetic("0.8b"), 96, n_ctx=4096, more_options={"n_parallel": 4})
+
+    def throughput(contestant, turn=0):
+        started = perf_counter()
+        with ThreadPoolExecutor(4) as pool:
+            samples = list(pool.map(lambda i: work.run(contestant, 4 * turn + i), range(4)))
+        return sum(sample.completion_tokens for sample in samples) / (perf_counter() - started)
+
+    with work.theirs(best_depth(benchmark, work.theirs, throughput)) as peer, work.ours() as ours:
+        speeds = in_turns(
+            benchmark,
+            ours=lambda turn: throughput(ours, turn),
+            peer=lambda turn: throughput(peer, turn),
+        )
+    assert ratio(benchmark, "over llama-server", speeds["ours"], speeds["peer"]) >= 1.3
+
+
+def test_decode_over_http(benchmark):
+    """Streamed, and timed by the client. Both draft 3, so that only HTTP differs."""
+    model, tokens, fixed = synthetic("0.8b"), 64, ("--spec-draft-n-max", 3, "--no-adaptive")
+
+    def over_http(turn):
+        exchange = remote.ask([user(f"Story {turn}")], tokens)
+        return 1 / (exchange.arrivals[-1] - exchange.arrivals[0])
+
+    def in_process(turn):
+        request = {"max_tokens": tokens, "temperature": 0, "n_max": 3, "adaptive": False}
+        times = [
+            perf_counter() for _ in ours.engine.stream_chat([user(f"Story {turn}")], **request)
+        ]
+        return 1 / (times[-1] - times[0])
+
+    with launched(model, "-c", 2048, "-t", THREADS, "--port", 0, *fixed) as server:
+        remote = Remote(server.url, None, None, 0)
+        with Work(model, tokens).ours(n_max=3) as ours:
+            speeds = in_turns(benchmark, 21, http=over_http, library=in_process)
+    assert ratio(benchmark, "of the library's speed", speeds["http"], speeds["library"]) >= 0.97
+
+
+def test_launch_to_first_token(benchmark):
+    work, body = Work(synthetic("0.8b"), 1), {"messages": [user("Hello")], "max_tokens": 1}
+
+    def timed(start, url_of):
+        def run(_):
+            started = perf_counter()
+            with start() as server:
+                http.post(f"{url_of(server)}/v1/chat/completions", json=body).raise_for_status()
+                return perf_counter() - started
+
+        return run
+
+    flags = "-c", 2048, "-t", THREADS
+    ours = timed(lambda: launched(work.model, *flags, "--port", 0), lambda server: server.url)
+    with client_for("") as http:
+        seconds = in_turns(
+            benchmark, ours=ours, peer=timed(lambda: Peer(work.model, *flags), lambda p: p.url)
+        )
+    later = Spread.of([a - b for a, b in zip(seconds["ours"], seconds["peer"], strict=True)])
+    benchmark.extra_info["seconds later"] = format(later)
+    assert later.median <= 1
