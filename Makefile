@@ -4,12 +4,15 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # Each set of flags gets its own build folder, so that a change of flags always takes effect.
-PEER_ARGS ?= $(CMAKE_ARGS)
-key = $(firstword $(shell echo '$(1)' | cksum))
-ENGINE := engine-$(call key,$(CMAKE_ARGS))
-PEER := build/llama-server-$(call key,$(PEER_ARGS))
-LLAMA_SERVER ?= $(PEER)/bin/llama-server
-export CMAKE_ARGS LLAMA_SERVER
+KEY := $(firstword $(shell echo '$(CMAKE_ARGS)' | cksum))
+ENGINE := engine-$(KEY)
+export CMAKE_ARGS
+
+# The tests' llama-server shares our objects, which saves minutes. The races' is built apart, with
+# llama.cpp's own defaults. LLAMA_SERVER names another for either.
+WITH_SERVER := LLAMA_BUILD_TOOLS=ON LLAMA_BUILD_SERVER=ON LLAMA_BUILD_UI=OFF LLAMA_USE_PREBUILT_UI=OFF
+TEST_PEER := $(or $(LLAMA_SERVER),build/$(ENGINE)/bin/llama-server)
+RACE_PEER := $(or $(LLAMA_SERVER),build/llama-server-$(KEY)/bin/llama-server)
 
 CXX_SOURCES := $(wildcard pyllmtp/native/*.cpp pyllmtp/native/*.h pyllmtp/native/kernels/*)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard vendor/*.* pyllmtp/native/*.*) $(CXX_SOURCES)
@@ -19,16 +22,16 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard vendor/*.* pyllmtp/nati
 demo: install
 	$(BIN)/pyllmtp demo
 
-test: install llama-server
-	$(BIN)/pytest $(ARGS)
+test: install $(TEST_PEER)
+	LLAMA_SERVER=$(TEST_PEER) $(BIN)/pytest $(ARGS)
 
 # ggml uses Mesa's software device only when it is named.
 test-vulkan:
 	GGML_VK_VISIBLE_DEVICES=0 REQUIRE_GPU=1 $(MAKE) test \
 		CMAKE_ARGS='$(sort -DGGML_VULKAN=ON $(CMAKE_ARGS))' ARGS='tests/devices $(ARGS)'
 
-bench: install llama-server
-	$(BIN)/pytest -o python_files='*_race.py' $(or $(ARGS),tests/benchmarks)
+bench: install $(RACE_PEER)
+	LLAMA_SERVER=$(RACE_PEER) $(BIN)/pytest -o python_files='*_race.py' $(or $(ARGS),tests/benchmarks)
 
 # MODEL is a GGUF of your own. The default is the demo model.
 GATE := $(BIN)/pytest tests/benchmarks/gate_race.py::test_against_the_baseline
@@ -46,7 +49,7 @@ lint: install
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 install: .venv/$(ENGINE)
-llama-server: $(LLAMA_SERVER)
+llama-server: $(RACE_PEER)
 
 .venv/ready:
 	$(PYTHON) -m venv .venv
@@ -54,16 +57,20 @@ llama-server: $(LLAMA_SERVER)
 	touch $@
 
 .venv/$(ENGINE): .venv/ready $(BUILD_INPUTS)
-	@echo "Compiling llama.cpp. The first time takes about six minutes on two cores."
+	@echo "Compiling llama.cpp. The first time takes about seven minutes on two cores."
 	rm -f .venv/engine-*
-	$(BIN)/pip install --quiet --no-build-isolation -C build-dir=build/$(ENGINE) --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-build-isolation -C build-dir=build/$(ENGINE) \
+		$(addprefix -C cmake.define.,$(WITH_SERVER)) --editable ".[dev]"
 	touch $@
 
-# The peer of the parity tests and the races: the same pin, with llama.cpp's own defaults.
-$(PEER)/bin/llama-server: vendor/pin.txt | .venv/ready
-	$(BIN)/cmake -S "$$($(BIN)/python vendor/obtain.py)" -B $(PEER) -G Ninja --log-level=WARNING \
-		-DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=OFF -DLLAMA_OPENSSL=OFF \
-		-DLLAMA_SUBPROCESS=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
-		-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DGGML_RPC=ON $(PEER_ARGS)
-	$(BIN)/cmake --build $(PEER) --target llama-server
+build/$(ENGINE)/bin/llama-server: vendor/pin.txt | .venv/$(ENGINE)
+	$(BIN)/cmake --build build/$(ENGINE) --target llama-server
+	touch $@
+
+build/llama-server-%/bin/llama-server: vendor/pin.txt | .venv/ready
+	$(BIN)/cmake -S "$$($(BIN)/python vendor/obtain.py)" -B build/llama-server-$* -G Ninja \
+		--log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=OFF -DLLAMA_OPENSSL=OFF \
+		-DLLAMA_SUBPROCESS=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DGGML_RPC=ON \
+		$(addprefix -D,$(WITH_SERVER)) $(CMAKE_ARGS)
+	$(BIN)/cmake --build build/llama-server-$* --target llama-server
 	touch $@

@@ -11,7 +11,7 @@ from tests.makers import ROOT
 def llama_server():
     if named := os.environ.get("LLAMA_SERVER"):
         return ROOT / named
-    if built := list(ROOT.glob("build/llama-server-*/bin/llama-server")):
+    if built := list(ROOT.glob("build/*/bin/llama-server")):
         return max(built, key=os.path.getmtime)
     return pytest.fail("Build the peer with `make llama-server`, or set LLAMA_SERVER.")
 
