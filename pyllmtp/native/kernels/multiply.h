@@ -34,34 +34,51 @@ template <int Max, class Use> INLINE void with_count(int64_t count, Use use) {
     use(Count<Max>{});
 }
 
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#define HAS_VNNI
+template <int WeightBits> constexpr int PARTS = 1;
+#else
+// Products of whole bytes would overflow 16 bits, so each activation goes as 16 * high + low.
+template <int WeightBits> constexpr int PARTS = WeightBits == 8 ? 2 : 1;
+#endif
+
 // 32 activations.
-struct Quantized {
-    int8_t quants[32];
+template <int WeightBits> struct Activations {
+    int8_t quants[PARTS<WeightBits>][32];
     float scale, total;
     int32_t bias[2]; // takes the weights' zero point out of each integer sum
+
+    INLINE void put(int i, Ints values) {
+        const Ints high = PARTS<WeightBits> == 2 ? (values + 8) >> 4 : Ints{};
+        store_bytes(quants[0] + i, values - 16 * high);
+        if constexpr (PARTS<WeightBits> == 2) store_bytes(quants[1] + i, high);
+    }
+    INLINE Bits four(int i, int part) const {
+        int32_t word;
+        std::memcpy(&word, quants[part] + 4 * i, 4);
+        return SIMD(set1_epi32)(word);
+    }
 };
 
 // An exact sum of products of unsigned weights and signed activations, four to a lane at a time.
 template <int WeightBits> struct Dot {
     Ints total;
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-    INLINE void add(int, Words weights, Bits activations) {
+#ifdef HAS_VNNI
+    INLINE void add(int i, Words weights, const Activations<WeightBits> &in) {
 #ifdef __AVX512VNNI__
-        total = Ints(_mm512_dpbusd_epi32(Bits(total), Bits(weights), activations));
+        total = Ints(_mm512_dpbusd_epi32(Bits(total), Bits(weights), in.four(i, 0)));
 #else
-        total = Ints(_mm256_dpbusd_avx_epi32(Bits(total), Bits(weights), activations));
+        total = Ints(_mm256_dpbusd_avx_epi32(Bits(total), Bits(weights), in.four(i, 0)));
 #endif
     }
 #else
-    // Sums stay in 16 bits for as long as they cannot overflow. Whole bytes go as two nibbles.
-    static constexpr int PARTS = WeightBits == 8 ? 2 : 1;
+    // Sums stay in 16 bits for as long as they cannot overflow.
     static constexpr int RUN = WeightBits == 8 ? 8 : 128 >> WeightBits;
-    Bits shorts[PARTS] = {};
+    Bits shorts[PARTS<WeightBits>] = {};
 
-    INLINE void add(int i, Words weights, Bits activations) {
-        UNROLLED_FOR (int p = 0; p < PARTS; p++) {
-            const Bits part = Bits(PARTS == 2 ? nibbles(weights, p) : weights);
-            const Bits product = _mm256_maddubs_epi16(part, activations);
+    INLINE void add(int i, Words weights, const Activations<WeightBits> &in) {
+        UNROLLED_FOR (int p = 0; p < PARTS<WeightBits>; p++) {
+            const Bits product = _mm256_maddubs_epi16(Bits(weights), in.four(i, p));
             shorts[p] = i % RUN ? _mm256_add_epi16(shorts[p], product) : product;
             __asm__("" : "+x"(shorts[p])); // or GCC regroups the sum and runs out of registers
             if (i % RUN == RUN - 1)
@@ -72,6 +89,7 @@ template <int WeightBits> struct Dot {
 };
 
 template <class Type, int P, int N> struct Sums {
+    using Quantized = Activations<Type::bits>;
     const Quantized *in[N];
     Floats sums[N][P] = {};
 
@@ -97,10 +115,8 @@ template <class Type, int P, int N> struct Sums {
         }
         UNROLLED_FOR (int i = half * Length; i < (half + 1) * Length; i++) {
             UNROLLED_FOR (int c = first; c < last; c++) {
-                int32_t four;
-                std::memcpy(&four, in[c][k].quants + 4 * i, 4);
                 UNROLLED_FOR (int p = 0; p < P; p++)
-                    dots[c][p].add(i, slices[p].quants[i], SIMD(set1_epi32)(four));
+                    dots[c][p].add(i, slices[p].quants[i], in[c][k]);
             }
         }
         UNROLLED_FOR (int c = first; c < last; c++) {
@@ -125,6 +141,7 @@ template <class Type, int P, int N> struct Sums {
 };
 
 template <class Type> struct QuantizedProduct {
+    using Quantized = Activations<Type::bits>;
     static size_t column_bytes(int64_t width) { return width / 32 * sizeof(Quantized); }
 
     static void prepare(const float *x, int64_t width, void *to) {
@@ -136,7 +153,7 @@ template <class Type> struct QuantizedProduct {
             Ints halves[2] = {};
             for (int i = 0; i < 32; i += LANES) {
                 const Ints quants = rounded(load(x + i) * inverse);
-                store_bytes(out->quants + i, quants);
+                out->put(i, quants);
                 halves[Type::rule == Rule::two_scales && i >= 16] += quants;
             }
             const float sum = sum_of(to_floats(halves[0]));
