@@ -68,7 +68,7 @@ _Threads = Annotated[int, _within(1, 512)] | None
 _Depth = Annotated[int, _within(0, MOST_DRAFTS)]
 _Share = Annotated[float, _within(0, 1)]
 _Penalty = Annotated[float, _within(-100, 100)]
-_Stop = Annotated[str, Field(min_length=1)]
+_Stop = Annotated[str, Field(min_length=1, max_length=4096)]
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -250,7 +250,8 @@ class RequestOptions(TypedDict, total=False):
         Option(None, "Added to the logits, by token id; -inf bans a token."),
     ]
     stop: Annotated[
-        _Stop | Sequence[_Stop] | None, Option(None, "Text that ends the answer, and is left out.")
+        _Stop | Annotated[Sequence[_Stop], Field(max_length=256)] | None,
+        Option(None, "Text that ends the answer, and is left out."),
     ]
     ignore_eos: Annotated[bool, Option(False, "Never write an end-of-turn token.")]
     logprobs: Annotated[

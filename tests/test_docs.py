@@ -1,18 +1,23 @@
-"""docs/options.md follows options.py. After changing an option: python -m tests.test_docs"""
+"""Examples run, and options.md is current. After changing an option: python -m tests.test_docs"""
 
 import re
+import shlex
 from typing import Literal, get_args, get_origin, get_type_hints
 
+import pytest
+
+from pyllmtp.cli import _COMMANDS, main
 from pyllmtp.cli.flags import flags_of
 from pyllmtp.models.demo import demo_model
 from pyllmtp.options import ChatOptions, EngineOptions, declared
 from tests.makers import ROOT
+from tests.server.running import client_for, launched
 
 PAGE = ROOT / "docs/options.md"
 INTRO = """# Options
 
 Pass engine options to `Engine(...)`, and request options to any call that writes. The flags are
-those of `pyllmtp run`; most are also llama-server's. An unknown or invalid option raises
+those of the commands; most are also llama-server's. An unknown or invalid option raises
 `InvalidOptionError`. A list may be given as one string with commas. Where the model file has
 sampling defaults, they replace the ones here.
 
@@ -38,10 +43,42 @@ def test_the_options_page_is_current():
     assert PAGE.read_text("utf-8") == options_page()
 
 
-def test_the_readmes_example_runs(capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    exec(re.sub(r'"unsloth/[^"]+"', repr(str(demo_model())), example))
-    assert "return" in capsys.readouterr().out
+def examples(language):
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    blocks = (
+        (p.name, re.findall(rf"```{language}\n(.*?)```", p.read_text("utf-8"), re.S)) for p in pages
+    )
+    return {name: "\n".join(found) for name, found in blocks if found}
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"), [("README.md", "return"), ("api.md", "Rome"), ("chat.md", "Bern")]
+)
+def test_the_python_examples_run(capsys, page, printed):
+    exec(re.sub(r'"unsloth/[^"]+"', repr(str(demo_model())), examples("python")[page]), {})
+    assert printed in capsys.readouterr().out
+
+
+def commands(text):
+    return [shlex.split(line, comments=True)[1:] for line in re.findall(r"^pyllmtp .*", text, re.M)]
+
+
+def test_the_readmes_commands_run(capsys):
+    run, serve, bench = (
+        ["demo" if word.startswith("unsloth/") else word for word in command]
+        for command in commands(examples("sh")["README.md"])
+    )
+    assert main([*run, "-n", "8"]) == main([*bench, "--turns", "1", "--workloads", "chat"]) == 0
+    assert "adaptive" in capsys.readouterr().out
+    with launched(*serve[1:], "-c", 512, "--port", 0) as server, client_for(server.url) as http:
+        assert http.get("/health").status_code == 200
+
+
+def test_the_manuals_commands_parse(monkeypatch):
+    parsed, every = [], commands("\n".join(examples("sh").values()))
+    for module in _COMMANDS.values():
+        monkeypatch.setattr(module, "main", parsed.append)
+    assert not any(map(main, every)) and len(parsed) == len(every) > 10
 
 
 if __name__ == "__main__":

@@ -28,7 +28,9 @@ class Pump:
             while True:
                 news.clear()
                 if sequence.chunks:
-                    yield (chunk := sequence.chunks.popleft())
+                    chunk = sequence.chunks.popleft()
+                    sequence.cancelled = bool(chunk.finish_reason)  # the reader may never resume
+                    yield chunk
                     if chunk.finish_reason:
                         return
                 elif sequence.error:

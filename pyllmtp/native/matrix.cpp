@@ -8,6 +8,7 @@
 #include "llama-model.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <vector>
 
@@ -62,7 +63,9 @@ struct mtp_matrix {
             ggml_init({NODES * ggml_tensor_overhead() + ggml_graph_overhead_custom(NODES, false),
                        nullptr, true}));
         graph = ggml_new_graph_custom(nodes.get(), NODES, false);
-        graph->uid = ggml_graph_next_uid(); // tells the back end when it has seen this graph
+        // It tells the back end when it has seen this graph. ggml counts its own from 1.
+        static std::atomic<uint64_t> next_uid{uint64_t(1) << 63};
+        graph->uid = next_uid++;
         ggml_tensor *hidden = input;
         if (device_rows)
             output(hidden = ggml_get_rows(nodes.get(), device_rows, input), sizeof(Results));

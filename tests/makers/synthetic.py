@@ -15,6 +15,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Q
 
+from pyllmtp.llama.native import ffi, lib, text_of
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -221,8 +223,19 @@ def add_qwen_keys(w, s, sections=True):
 
 @functools.cache
 def tokenizer_fields(llama_cpp, name):
-    fields = gguf.GGUFReader(llama_cpp / f"models/ggml-vocab-{name}.gguf").fields
-    return [fields[f"tokenizer.ggml.{k}"].contents() for k in ("tokens", "token_type", "merges")]
+    """Read by ggml, since gguf-py takes most of a minute over these files."""
+    file = lib.mtp_gguf_open(bytes(llama_cpp / f"models/ggml-vocab-{name}.gguf"))
+    names = b"tokens", b"token_type", b"merges"
+    tokens, types, merges = (lib.gguf_find_key(file, b"tokenizer.ggml." + name) for name in names)
+
+    def texts(key):
+        count = lib.gguf_get_arr_n(file, key)
+        return [text_of(lib.gguf_get_arr_str(file, key, i)) for i in range(count)]
+
+    kinds = ffi.cast("int32_t *", lib.gguf_get_arr_data(file, types))
+    fields = texts(tokens), ffi.unpack(kinds, lib.gguf_get_arr_n(file, types)), texts(merges)
+    lib.gguf_free(file)
+    return fields
 
 
 def add_tokenizer(w, s, llama_cpp):
