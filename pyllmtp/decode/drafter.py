@@ -1,7 +1,7 @@
 """The drafter's side of a round: the head and lookup, under one depth policy."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from time import perf_counter
@@ -12,9 +12,10 @@ from pyllmtp.draft.head import Head
 from pyllmtp.llama.context import HiddenRows
 from pyllmtp.llama.lookup import NO_MATCH, Lookup, Match
 from pyllmtp.llama.sampler import Guess
+from pyllmtp.options import MOST_DRAFTS
 
 # The head catches up this near a prompt's end, so that the checkpoints there hold its work.
-_PROMPT_TAIL = 16
+_PROMPT_TAIL = 8
 
 
 @dataclass
@@ -33,16 +34,8 @@ class _Offer:
 
 
 class AdaptiveDrafter:
-    def __init__(
-        self,
-        head: Head | None,
-        lookup: bool,
-        policy: DepthPolicy,
-        p_min: float,
-        most_drafts: Callable[[Sequence], int],
-    ) -> None:
+    def __init__(self, head: Head | None, lookup: bool, policy: DepthPolicy, p_min: float) -> None:
         self._head, self._policy, self._p_min = head, policy, p_min
-        self._most_drafts = most_drafts
         self._lookups: dict[int, Lookup] | None = defaultdict(Lookup) if lookup else None
         self._offers: dict[int, _Offer] = {}
 
@@ -93,7 +86,7 @@ class AdaptiveDrafter:
             self._policy.record_lookup(offer.match.length, hits)
 
     def _offer(self, sequence: Sequence) -> _Offer:
-        room = self._most_drafts(sequence) if sequence.n_max else 0
+        room = min(MOST_DRAFTS, sequence.room - 1) if sequence.n_max else 0
         match = NO_MATCH
         if room and self._lookups is not None:
             match = self._lookups[sequence.slot].find(room)

@@ -11,8 +11,6 @@ from pyllmtp.llama.context import Context, HiddenRows, Span
 from pyllmtp.llama.vision import Picture
 from pyllmtp.options import MOST_DRAFTS
 
-_RING_STEP = 256  # every cache's size is a multiple of this
-
 
 class ModelTarget:
     def __init__(self, context: Context, before_pass: Callable[[], None]) -> None:
@@ -21,14 +19,6 @@ class ModelTarget:
         # A recurrent state rolls back only as far as its snapshots; beyond, we save and replay.
         self.free_rollback = context.snapshots if context.model.recurrent else MOST_DRAFTS
         self._verified: dict[int, tuple[int, Any]] = {}  # by slot: the end, and a saved state
-
-    def most_drafts(self, sequence: Sequence) -> int:
-        most = min(MOST_DRAFTS, sequence.room - 1)
-        if not self._context.model.sliding_window:
-            return most
-        # A window's cache is a ring. A rollback across its end would leave later tokens in other
-        # cells than plain decoding does, and attention would add them up in another order.
-        return min(most, _RING_STEP - 1 - sequence.cached % _RING_STEP)
 
     def prefill(self, sequence: Sequence, most: int) -> HiddenRows:
         context, start = self._context, sequence.cached

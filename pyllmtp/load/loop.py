@@ -34,7 +34,7 @@ class Loop:
         target = ModelTarget(parts.context, head.fetch_rows if head else lambda: None)
         lookup = options["spec_type"] in ("auto", "ngram")
         policy = DepthPolicy(target.free_rollback)
-        drafter = AdaptiveDrafter(head, lookup, policy, options["p_min"], target.most_drafts)
+        drafter = AdaptiveDrafter(head, lookup, policy, options["p_min"])
         self.scheduler = Scheduler(target, drafter, self.cache, slots)
 
     @cached_property

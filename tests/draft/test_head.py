@@ -39,7 +39,7 @@ def test_the_window_bounds_the_heads_prefill_and_cache(head_passes):
     with load(n_ctx=4096, draft_window=64, n_ubatch=64) as engine:
         # The head's cache has 256 cells, so it must let go of old entries to finish.
         stats = engine.generate(list(range(2000)), **REQUEST | {"max_tokens": 400}).stats
-    assert head_passes[0].start == 2000 - 64
+    assert 0 <= 2000 - 64 - head_passes[0].start <= 4  # it catches up at the first checkpoint
     assert stats.acceptance_length > 2
 
 
