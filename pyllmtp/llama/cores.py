@@ -1,4 +1,4 @@
-"""How many threads to run. ggml's threads spin as they wait, so one too many is very slow."""
+"""How many threads to run. ggml's threads keep waiting for each other, so one too many is slow."""
 
 import os
 from pathlib import Path

@@ -14,7 +14,7 @@ _SCALARS |= {6: "float", 7: "_Bool", 10: "uint64_t", 11: "int64_t", 12: "double"
 
 @dataclass(frozen=True)
 class Header:
-    values: dict[str, Any]  # all but the arrays
+    values: dict[str, Any]  # an array is only the range of its indices
     tensor_bytes: dict[str, int]
     end: int  # the size that the file must have
 
@@ -30,7 +30,6 @@ def read_header(path: Path) -> Header:
         values = {
             text_of(lib.gguf_get_key(file, i)): _value(file, i)
             for i in range(lib.gguf_get_n_kv(file))
-            if lib.gguf_get_kv_type(file, i) != lib.GGUF_TYPE_ARRAY
         }
         sizes, end = {}, 0
         for i in range(lib.gguf_get_n_tensors(file)):
@@ -45,6 +44,8 @@ def read_header(path: Path) -> Header:
 
 def _value(file: Any, index: int) -> Any:
     kind = lib.gguf_get_kv_type(file, index)
+    if kind == lib.GGUF_TYPE_ARRAY:
+        return range(lib.gguf_get_arr_n(file, index))
     if kind == lib.GGUF_TYPE_STRING:
         return text_of(lib.gguf_get_val_str(file, index))
     return ffi.cast(f"{_SCALARS[kind]} *", lib.gguf_get_val_data(file, index))[0]

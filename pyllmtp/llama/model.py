@@ -1,7 +1,7 @@
 """A model's weights and its tokenizer."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,14 @@ class Model(Resource):
         *,
         with_head: bool = False,
         dry: bool = False,
+        values: Mapping[str, str | int] | None = None,
         beside: "Model | None" = None,
         on_progress: Callable[[float], object] = lambda share: None,
     ) -> None:
-        """A `dry` model allocates nothing, and serves to measure a plan."""
+        """A `dry` model allocates nothing, and serves to measure a plan.
+
+        `values` take the place of the file's.
+        """
         self.placement, self.dry = placement, dry
         self.kernels = choose_kernels(options["kernels"])
         self.threads = usable_threads(options["n_threads"])
@@ -33,6 +37,9 @@ class Model(Resource):
         progress = _Progress(on_progress)
         params, arrays = placement.params(with_head)
         params.no_alloc = dry
+        if values:
+            arrays.append(_overrides(values))
+            params.kv_overrides = arrays[-1]
         params.load_mode = lib.llama_load_mode_from_str(
             b"none" if dry else options["load_mode"].encode()
         )
@@ -85,6 +92,16 @@ class Model(Resource):
             call(self.handle, *arguments, size), InvalidOptionError, "Could not detokenize"
         )
         return bytes(ffi.unpack(text, size[0]))
+
+
+def _overrides(values: Mapping[str, str | int]) -> Any:
+    entries = [
+        {"key": key.encode(), "tag": lib.LLAMA_KV_OVERRIDE_TYPE_STR, "val_str": value.encode()}
+        if isinstance(value, str)
+        else {"key": key.encode(), "tag": lib.LLAMA_KV_OVERRIDE_TYPE_INT, "val_i64": value}
+        for key, value in values.items()
+    ]
+    return ffi.new("struct llama_model_kv_override[]", [*entries, {}])
 
 
 def choose_kernels(wanted: str) -> str:

@@ -58,6 +58,7 @@ class Parts:
                     placement,
                     with_head=sources.head_inside,
                     dry=dry,
+                    values=sources.model.without_tokenizer if dry else None,
                     on_progress=on_progress,
                 )
             )
@@ -81,7 +82,13 @@ class Parts:
         main = self.model
         placement = main.placement.for_sidecar(self._options)
         model = Model(
-            file.path, self._options, placement, with_head=True, dry=main.dry, beside=main
+            file.path,
+            self._options,
+            placement,
+            with_head=True,
+            dry=main.dry,
+            values=file.without_tokenizer,
+            beside=main,
         )
         self._owner.enter_context(model)
         if model.n_vocab != main.n_vocab:

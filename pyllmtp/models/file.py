@@ -51,6 +51,17 @@ class ModelFile:
                     digest.update(file.read(_SAMPLE))
         return digest.hexdigest()[:32]
 
+    @property
+    def without_tokenizer(self) -> dict[str, str | int]:
+        """Values that spare a load the parsing of the tokenizer, which is most of a dry one."""
+        tokens = self.values.get("tokenizer.ggml.tokens")
+        if not isinstance(tokens, range):
+            return {}
+        return {
+            "tokenizer.ggml.model": "no_vocab",
+            f"{self.architecture:.64}.vocab_size": len(tokens),
+        }
+
     def number(self, key: str) -> int:
         value = self.values.get(f"{self.architecture}.{key}")
         return value if isinstance(value, int) else 0
