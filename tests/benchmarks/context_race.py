@@ -100,15 +100,26 @@ def test_a_cached_turns_first_token_at_32k(benchmark):
 
 
 def test_pythons_time_is_flat_from_2k_to_128k(benchmark, monkeypatch):
-    model, calls = synthetic(), TimedCalls(monkeypatch)
+    """A pass over a long cache also evicts Python from the CPU's. The control reads as much."""
+    model = synthetic()
 
-    def timer(ours, length):
-        work = LongWork(model, 128, prompt_tokens=length)
-        return lambda turn: calls.microseconds_a_round(work, ours, turn)
+    def timer(ours, length, ballast=b""):
+        def run(turn):
+            calls.ballast = ballast
+            return calls.microseconds_a_round(
+                LongWork(model, 128, prompt_tokens=length), ours, turn
+            )
+
+        return run
 
     with Work(model, 0).ours(n_ctx=4096) as short, Work(model, 0).ours(n_ctx=132_000) as long:
-        times = in_turns(benchmark, 7, short=timer(short, 2048), long=timer(long, 131_072))
-    assert ratio(benchmark, "128k over 2k", times["long"], times["short"]) <= 1.25
+        size = sum(memory.cache for memory in long.engine._parts.context.memory())
+        calls, control = TimedCalls(monkeypatch), timer(short, 2048, b"x" * size)
+        times = in_turns(
+            benchmark, 7, short=timer(short, 2048), control=control, long=timer(long, 131_072)
+        )
+    ratio(benchmark, "128k over 2k", times["long"], times["short"])
+    assert ratio(benchmark, "128k over the control", times["long"], times["control"]) <= 1.25
 
 
 def test_memory_is_flat_over_1000_requests(benchmark):

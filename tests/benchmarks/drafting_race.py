@@ -100,7 +100,7 @@ class TimedCalls:
     """Stands in for the native library, and adds up the time inside its functions."""
 
     def __init__(self, monkeypatch):
-        self.seconds = 0.0
+        self.seconds, self.ballast = 0.0, b""
         for module in context, lookup, matrix, model, sampler:
             monkeypatch.setattr(module, "lib", self)
 
@@ -110,6 +110,10 @@ class TimedCalls:
         def timed(*arguments):
             started = perf_counter()
             result = member(*arguments)
+            if name == "llama_get_logits":
+                self.ballast.find(
+                    1
+                )  # a read of it all, which pushes Python out of the CPU's caches
             self.seconds += perf_counter() - started
             return result
 

@@ -22,17 +22,19 @@ GREEDY = {"max_tokens": 32, "temperature": 0, "logprobs": 2, "adaptive": False}
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_parity(whole_device, setup):
+def test_parity(device, setup):
     model, options, flags = SETUPS[setup]
-    assert_parity(MODELS[model](), 3, [*whole_device[1], *flags], **whole_device[0], **options)
+    assert_parity(MODELS[model](), 3, [*device[1], *flags], **device[0], **options)
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_the_cpus_tokens_through_every_kind_of_rollback(whole_device, setup):
+def test_the_cpus_tokens_through_every_kind_of_rollback(device, whole_device, setup):
     model, options, _ = SETUPS[setup]
+    # The output matrix takes seconds a round on a software device, so it goes there only once.
+    placement, _ = whole_device if setup == "full" else device
     with load(model, **options | {"devices": "none", "n_gpu_layers": None}) as engine:
         reference = engine.generate(PROMPT, n_max=3, **GREEDY)
-    with load(model, **whole_device[0], **options) as engine:
+    with load(model, **placement, **options) as engine:
         runs = [engine.generate(PROMPT, n_max=n, cache_prompt=False, **GREEDY) for n in (0, 3, 7)]
     for run in runs:
         assert_same_until_a_near_tie(run, reference)
