@@ -56,8 +56,15 @@ def _by_depth(axes: Any, groups: dict[str, list[Row]]) -> None:
     found = {row["depth"] for rows in groups.values() for row in rows}
     depths = [d for d in [OFF, *map(str, range(16)), NGRAM, ADAPTIVE] if d in found]
     width = 0.8 / len(groups)
-    for i, (label, rows) in enumerate(groups.items()):
-        places = [depths.index(row["depth"]) + (i + 0.5) * width - 0.4 for row in rows]
+    beside = {
+        d: [n for n, rows in groups.items() if any(r["depth"] == d for r in rows)] for d in depths
+    }
+    for label, rows in groups.items():
+        places = [
+            depths.index(depth)
+            + width * (beside[depth].index(label) - (len(beside[depth]) - 1) / 2)
+            for depth in (row["depth"] for row in rows)
+        ]
         speeds, errors = _speeds(rows)
         axes.bar(places, speeds, width, yerr=errors, label=label, error_kw={"linewidth": 1})
     axes.set_xticks(range(len(depths)), depths)

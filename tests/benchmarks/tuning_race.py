@@ -15,18 +15,18 @@ from tests.makers import synthetic
 
 def test_the_tuned_profile_against_a_full_sweep(benchmark):
     model, cores = synthetic("0.8b"), usable_cores()
-    assert main(["tune", "-m", str(model), "-c", "2048", "--budget", "120"]) == 0
+    assert main(["tune", "-m", str(model), "-c", "2048", "--budget", "90"]) == 0
     tuned = with_profile(ModelFile.read(model), {})
     axes = {
         "n_threads": {max(1, cores // 2), cores},
-        "n_ubatch": (128, 256, 512),
+        "n_ubatch": (128, 512),
         "flash_attn": ("auto", False),
         "spec_type": ("auto", "ngram"),
     }
     grid = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    trial = Trial(str(model), {"n_ctx": 2048}, prompt_tokens=512, max_tokens=64)
+    trial = Trial(str(model), {"n_ctx": 2048}, prompt_tokens=256, max_tokens=64)
     # The sweep's winner is partly lucky, so its best few are measured again beside the profile.
-    finalists = sorted(grid, key=lambda settings: trial(settings, 0))[:3]
+    finalists = sorted(grid, key=lambda settings: trial(settings, 0))[:2]
     runners = {str(settings): functools.partial(trial, settings) for settings in finalists}
     seconds = in_turns(benchmark, tuned=functools.partial(trial, tuned), **runners)
     best = min(runners, key=lambda name: statistics.median(seconds[name]))

@@ -20,9 +20,11 @@ class Backend:
     head_step: float
     first_draft: float = 0.0
     after_change: tuple[float, float] = (0.01, 0.0)
+    knee: float = 0.0  # the extra cost of the last draft
 
     def verify(self, length):
-        return 1 + self.per_draft * length + self.first_draft * bool(length)
+        steps = self.first_draft * bool(length) + self.knee * (length >= LIMIT)
+        return 1 + self.per_draft * length + steps
 
     def best_fixed_rate(self, acceptance):
         tokens = accumulate(accumulate([1] + [acceptance] * LIMIT, mul))
@@ -31,6 +33,7 @@ class Backend:
 
 BACKENDS = {
     "cpu": Backend(0.08, 0.06),
+    "cpu out of registers": Backend(0.14, 0.04, knee=0.3),
     "gpu with graph capture": Backend(0.03, 0.08, after_change=(0.5, 0.9)),
     "experts in host memory": Backend(0.45, 0.05),
     "slow verification": Backend(0.4, 0.1, first_draft=1.5),
@@ -101,7 +104,7 @@ class BusyMachine(Simulation):
         return (cost + hiccup) * self.pace * self.speed * self.rng.lognormvariate(0, 0.06)
 
 
-@pytest.mark.parametrize("name", ["cpu", "experts in host memory"])
+@pytest.mark.parametrize("name", ["cpu", "cpu out of registers", "experts in host memory"])
 def test_a_busy_machine_does_not_mislead_the_first_answers(name):
     rates = [BusyMachine(seed).run(BACKENDS[name], 0.76, 300, honest=False) for seed in range(32)]
     assert sum(rates) / len(rates) >= 0.975 * BACKENDS[name].best_fixed_rate(0.76)
