@@ -27,8 +27,12 @@ def test_the_tuned_profile_against_a_full_sweep(benchmark):
     trial = Trial(str(model), {"n_ctx": 2048}, prompt_tokens=256, max_tokens=64)
     # The sweep's winner is partly lucky, so its best few are measured again beside the profile.
     finalists = sorted(grid, key=lambda settings: trial(settings, 0))[:2]
-    runners = {str(settings): functools.partial(trial, settings) for settings in finalists}
-    seconds = in_turns(benchmark, tuned=functools.partial(trial, tuned), **runners)
+    usual = {"n_threads": cores, "n_ubatch": 512, "flash_attn": "auto", "spec_type": "auto"}
+    ours = str(
+        usual | tuned
+    )  # the same settings are one contestant, and not two with noise between
+    runners = {str(s): functools.partial(trial, s) for s in [*finalists, usual | tuned]}
+    seconds = in_turns(benchmark, **runners)
     best = min(runners, key=lambda name: statistics.median(seconds[name]))
     benchmark.extra_info["tuned"] = tuned
-    assert ratio(benchmark, f"of the speed of {best}", seconds[best], seconds["tuned"]) >= 0.97
+    assert ratio(benchmark, f"of the speed of {best}", seconds[best], seconds[ours]) >= 0.97
