@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
@@ -45,7 +45,7 @@ def serving(engine, **settings):
 
 @contextmanager
 def launched(*flags, **popen):
-    """`pyllmtp serve` once it has loaded. The process has `url`, and its log so far in `said`."""
+    """`pyllmtp serve` once it has loaded. It has `url`, and its log in `said` and `rest`."""
     command = [sys.executable, "-m", "pyllmtp", "serve", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen) as process:
         try:
@@ -55,6 +55,7 @@ def launched(*flags, **popen):
                 assert line, process.said
                 process.said += line
             process.url = re.search(r"http://\S+", process.said)[0]
+            process.rest = ThreadPoolExecutor(1).submit(process.stderr.read)  # or the pipe fills
             yield process
         finally:
             process.kill()

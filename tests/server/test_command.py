@@ -35,7 +35,7 @@ def test_a_llama_server_line_works_and_sigterm_ends_it(tmp_path):
             process.send_signal(signal.SIGTERM)
             assert "shutting down" in [*filter(None, lines)][-1]
         assert process.wait(30) == 0
-        assert "Traceback" not in process.stderr.read() and "anyone" not in process.said
+        assert "Traceback" not in process.rest.result() and "anyone" not in process.said
     assert list(tmp_path.glob("*.session"))
 
 
