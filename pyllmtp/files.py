@@ -36,6 +36,14 @@ def read_text(path: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def system_value(path: Path) -> str:
+    """A file of /sys or /proc. It is empty where the system lacks or hides it."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A new file that takes the place of `path` only once it is whole and on the disk."""

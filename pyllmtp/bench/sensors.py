@@ -10,6 +10,7 @@ from typing import Self
 
 import psutil
 
+from pyllmtp.files import system_value
 from pyllmtp.llama.devices import local_devices
 
 _INTERVAL = 0.25  # seconds
@@ -20,7 +21,7 @@ class EnergyMeter:
 
     def __init__(self, root: Path = Path("/")) -> None:
         zones = root.glob("sys/class/powercap/intel-rapl:?")
-        packages = [zone for zone in zones if _text(zone / "name").startswith("package")]
+        packages = [zone for zone in zones if system_value(zone / "name").startswith("package")]
         self._counters = {zone: _number(zone / "energy_uj") for zone in packages}
         self._cards = list(root.glob("sys/class/drm/card?/device/hwmon/hwmon*"))
         self._nvidia = shutil.which("nvidia-smi")
@@ -71,12 +72,5 @@ def free_gpu_memory() -> int:
     return sum(device.memory()[0] for device in local_devices() if "GPU" in device.kind)
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
-
-
 def _number(path: Path) -> int | None:
-    return int(text) if (text := _text(path)).isdigit() else None
+    return int(text) if (text := system_value(path)).isdigit() else None

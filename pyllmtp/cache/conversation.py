@@ -30,7 +30,7 @@ class Conversation:
         """The last position up to `shared` from which the model can go on."""
         if trims or (self.settled and shared == len(self.key)):
             return shared
-        return max((position for position in self.checkpoints if position <= shared), default=0)
+        return self._checkpoint_for(shared)
 
     def gives_way(self, shared: int) -> bool:
         """Whether a prompt that shares this much is a later turn, or nothing worth keeping goes."""
@@ -39,7 +39,7 @@ class Conversation:
 
     def want(self, position: int) -> None:
         """Count the checkpoint that serves `position` as recent."""
-        if nearest := max((p for p in self.checkpoints if p <= position), default=0):
+        if nearest := self._checkpoint_for(position):
             self.checkpoints[nearest] = self.checkpoints.pop(nearest)
 
     def thin(self) -> None:
@@ -48,3 +48,6 @@ class Conversation:
         gaps = {place: place - before for before, place in zip([0, *places], places, strict=False)}
         older = list(self.checkpoints)[: max(1, len(places) - _RECENT)]
         del self.checkpoints[min(older, key=gaps.__getitem__)]
+
+    def _checkpoint_for(self, position: int) -> int:
+        return max((place for place in self.checkpoints if place <= position), default=0)

@@ -87,7 +87,7 @@ class PrefixCache:
     def adopt(self, conversation: Conversation) -> bool:
         """Put it in a slot, if llama.cpp can read its state. No sequence may be seated."""
         slot = min(self._seated, key=self._cost_of_taking)
-        self._stored = [old for old in self._stored if old.shares(conversation.key) < len(old.key)]
+        self._drop_prefixes_of(conversation.key)
         found = self._take(slot, conversation, conversation.key) if conversation.state else None
         if not found or not len(found.key):
             return False
@@ -165,7 +165,7 @@ class PrefixCache:
 
     def _store(self, slot: int) -> None:
         held, fits = self._seated[slot], self._memory.size(slot) <= self._budget
-        self._stored = [old for old in self._stored if old.shares(held.key) < len(old.key)]
+        self._drop_prefixes_of(held.key)
         try:
             if fits:
                 self._stored.append(self._copy(slot))
@@ -174,6 +174,9 @@ class PrefixCache:
         except MemoryError:
             logger.warning("No memory is left to keep a conversation. Lower cache_ram_mib.")
         self._fit()
+
+    def _drop_prefixes_of(self, key: Key) -> None:
+        self._stored = [old for old in self._stored if old.shares(key) < len(old.key)]
 
     def _fit(self) -> None:
         while len(self._stored) > _MOST_STORED:

@@ -5,15 +5,17 @@ from pathlib import Path
 
 import psutil
 
+from pyllmtp.files import system_value
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical performance cores within this process's affinity and cgroup quota."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
     allowed = os.sched_getaffinity(0)
-    performance = allowed & _cpu_list(_read(root / "sys/devices/cpu_core/cpus")) or allowed
+    performance = allowed & _cpu_list(system_value(root / "sys/devices/cpu_core/cpus")) or allowed
     cores = {
-        _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
+        system_value(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
         for cpu in performance
     }
     return max(1, min([len(cores), *_quotas(root)]))
@@ -25,13 +27,6 @@ def usable_threads(wanted: int | None, root: Path = Path("/")) -> int:
     return max(1, min([wanted, allowed or 1, *_quotas(root)])) if wanted else usable_cores(root)
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
-
-
 def _cpu_list(text: str) -> set[int]:
     spans = (part.split("-") for part in text.split(",") if part)
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
@@ -39,7 +34,7 @@ def _cpu_list(text: str) -> set[int]:
 
 def _quotas(root: Path) -> list[int]:
     base = root / "sys/fs/cgroup"
-    own = Path(_read(root / "proc/self/cgroup").rpartition("0::/")[2])
-    limits = [_read(base / group / "cpu.max").split() for group in (own, *own.parents)]
-    limits.append([_read(base / f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period")])
+    own = Path(system_value(root / "proc/self/cgroup").rpartition("0::/")[2])
+    limits = [system_value(base / group / "cpu.max").split() for group in (own, *own.parents)]
+    limits.append([system_value(base / f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period")])
     return [int(pair[0]) // int(pair[1]) for pair in limits if pair and pair[0].isdigit()]
