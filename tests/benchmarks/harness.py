@@ -3,7 +3,6 @@
 import itertools
 import os
 import random
-import resource
 import statistics
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -26,7 +25,7 @@ THREADS = int(os.environ.get("BENCH_THREADS", 2))
 REPETITIONS = int(os.environ.get("BENCH_REPETITIONS", 5))
 KERNELS = choose_kernels(os.environ.get("BENCH_KERNELS", "auto"))
 DEPTHS = OFF, "1", "2", "3", "4"
-MAX_PAGE_FAULTS = 100  # in one timed run
+MAX_PAGE_FAULTS = 100  # in one repetition
 
 
 def ik_server():
@@ -149,18 +148,25 @@ def against_plain(benchmark, work, repetitions, **options):
     return ratio(benchmark, "over plain", speeds["drafting"], speeds["plain"])
 
 
-def decode_speed_from_memory(work, engine, repetition):
-    """Repeats a run in which our mapped weights were read from disk.
+def major_page_faults(engines):
+    """How often these engines' processes have waited for a page from disk."""
+    lines = (Path(f"/proc/{engine.pid}/stat").read_text() for engine in engines)
+    return sum(int(line.rpartition(")")[2].split()[9]) for line in lines)
 
-    When two copies of a model nearly fill the memory, the system evicts ours, since the peer's is
-    not mapped. Such a run times the disk. A peer's page faults are not counted here.
+
+def decode_speeds_from_memory(work, engines, repetition):
+    """Each engine's speed on one prompt, with no weights read from disk.
+
+    When the copies of a model nearly fill the memory, the system evicts those that are mapped. A
+    run then times the disk, so all engines run again, on a prompt that none of them has seen.
     """
-    for _ in range(4):
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
-        speed = work.run(engine, repetition).decode_tps
-        if resource.getrusage(resource.RUSAGE_SELF).ru_majflt - before <= MAX_PAGE_FAULTS:
-            return speed
-    pytest.fail("two copies of this model do not fit in memory")
+    for prompt in range(repetition, repetition + 400, 100):
+        before = major_page_faults(engines.values())
+        names = in_order(engines, repetition)
+        speeds = {name: work.run(engines[name], prompt).decode_tps for name in names}
+        if major_page_faults(engines.values()) - before <= MAX_PAGE_FAULTS:
+            return speeds
+    pytest.fail(f"{len(engines)} copies of this model do not fit in memory")
 
 
 def over_the_best_depth(benchmark, work, ours, start_peer, depths=DEPTHS[:4]):
@@ -180,11 +186,9 @@ def over_the_best_depth(benchmark, work, ours, start_peer, depths=DEPTHS[:4]):
                 engines["ours"] = ours
                 # Untimed, since the peers' loads may have evicted our mapped weights.
                 work.run(ours, 1000 + first)
-                speeds = {name: [] for name in engines}
-                for repetition in range(first, first + REPETITIONS):
-                    for name in in_order(engines, repetition):
-                        speed = decode_speed_from_memory(work, engines[name], repetition)
-                        speeds[name].append(speed)
+                repetitions = range(first, first + REPETITIONS)
+                runs = [decode_speeds_from_memory(work, engines, r) for r in repetitions]
+            speeds = {name: [run[name] for run in runs] for name in engines}
             spreads.update({d: Spread.of_ratios(speeds["ours"], speeds[d]) for d in group})
             our_speeds.extend(speeds["ours"])
 
