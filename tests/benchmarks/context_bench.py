@@ -147,12 +147,14 @@ def test_pythons_time_from_2k_to_128k(benchmark, monkeypatch):
 
 
 def test_memory_is_flat_over_1000_requests(benchmark):
+    """The first 300 fill the prefix cache, which keeps 256 conversations, and do not count."""
+
     def megabytes(repetition):
         for seed in range(100 * repetition, 100 * repetition + 100):
             ours.engine.chat([user(str(words(seed, 10)))], max_tokens=8)
         return psutil.Process().memory_info().rss / 1e6
 
     with Work(synthetic(), 0).ours() as ours:
-        sizes = interleaved(benchmark, 11, megabytes=megabytes)["megabytes"]
+        sizes = interleaved(benchmark, 13, megabytes=megabytes)["megabytes"][2:]
     growth = benchmark.extra_info["MB grown"] = round(sizes[-1] - sizes[0], 1)
     assert growth < 10
