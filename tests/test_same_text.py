@@ -5,6 +5,8 @@ import pytest
 from pyllmtp.llama import kernel_sets
 from pyllmtp.llama.lookup import NO_MATCH, Lookup, Match
 from tests.conftest import PROMPT, clear_of_near_ties, load, needs_our_kernels
+from tests.makers import made
+from tests.makers.adapter import write_adapter
 
 pytestmark = needs_our_kernels
 GREEDY = {"temperature": 0}
@@ -44,6 +46,14 @@ def test_at_long_context(kernels, options):
         drafted, stats = written(engine, prompt, n_max=4, adaptive=False, **SEEDED)
     assert drafted == plain
     assert stats.acceptance_length > 1.5
+
+
+@pytest.mark.parametrize("kernels", kernel_sets())
+def test_with_an_adapter_whose_rank_fills_no_whole_vector(kernels):
+    with load(lora=made(write_adapter, rank=6), kernels=kernels) as engine:
+        plain, _ = written(engine, n_max=0, **SEEDED)
+        drafted, stats = written(engine, n_max=3, adaptive=False, **SEEDED)
+    assert drafted == plain and stats.accepted
 
 
 def test_batch_size_and_threads_do_not_matter():

@@ -40,10 +40,11 @@ def exactly_quantizable(rng, count, width, kind):
 @pytest.mark.parametrize("rows", [1, 7, 16, 24, 33, 100])
 def test_matmul(g, kernels, kind, rows):
     # Rows shorter than a superblock, with part of one at the end, and cut into chunks.
-    widths = [32, 96, 256, 576, 704, 768] + [13_568, 13_600] * (rows == 7)
+    # A LoRA adapter's rank, which can be any number, is the width of one of its matrices.
+    widths = [1, 8, 20, 32, 96, 256, 576, 704, 768] + [13_568, 13_600] * (rows == 7)
     for width in (w for w in widths if w % gguf.GGML_QUANT_SIZES[Q[kind]][0] == 0):
         weights, held = g.weights((rows, width), kind)
-        x = exactly_quantizable(g.rng, 41, width, kind)
+        x = g.random(41, width) if width % 32 else exactly_quantizable(g.rng, 41, width, kind)
         whole = g.run("mul_mat", weights, g.tensor(x), kernels=kernels)[0, 0]
         assert error(whole, x @ held.T) < 1e-4
 
@@ -55,6 +56,13 @@ def test_matmul(g, kernels, kind, rows):
         ours, stock = (g.run("mul_mat", weights, x, kernels=k) for k in (kernels, "stock"))
         norms = np.linalg.norm(held, axis=1)  # random rows differ in size
         assert error(ours / norms, stock / norms) < 0.08
+
+
+@pytest.mark.parametrize("kind", FLOAT_TYPES)
+def test_a_token_gets_the_same_bits_in_a_prefill(g, kernels, kind):
+    weights, x = g.weights((40, 256), kind)[0], g.random(512, 256)
+    whole, alone = (g.run("mul_mat", weights, g.tensor(v), kernels=kernels) for v in (x, x[-1:]))
+    assert np.array_equal(whole[0, 0, -1:], alone[0, 0])
 
 
 @pytest.mark.parametrize("kind", QUANTIZED_TYPES)

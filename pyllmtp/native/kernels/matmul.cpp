@@ -12,9 +12,6 @@
 namespace pyllmtp::ISA {
 namespace {
 
-// Past this many columns, ggml's blocked loops for 16-bit weights are as good as ours or better.
-constexpr int64_t MOST_HALF_COLUMNS = 128;
-
 struct Group {
     const uint8_t *weights;
     Column *columns;
@@ -168,10 +165,8 @@ bool plan_matmul(Plan &plan, const ggml_tensor *node) {
     const Planner planner = planner_for(weights->type);
     const bool hadamard = node->op == GGML_OP_MUL_MAT && node->op_params[1] != GGML_HINT_NONE;
     const bool repacked = weights->buffer && !ggml_backend_buffer_is_host(weights->buffer);
-    const int64_t tokens = node->ne[node->op == GGML_OP_MUL_MAT ? 1 : 2];
     if (!planner || hadamard || repacked || weights->nb[0] != ggml_type_size(weights->type) ||
-        weights->ne[0] % LANES || in->type != GGML_TYPE_F32 || in->nb[0] != sizeof(float) ||
-        node->type != GGML_TYPE_F32 || (weights->nb[0] == 2 && tokens > MOST_HALF_COLUMNS))
+        in->type != GGML_TYPE_F32 || in->nb[0] != sizeof(float) || node->type != GGML_TYPE_F32)
         return false;
     planner(plan, node);
     return true;

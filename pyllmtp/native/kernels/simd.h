@@ -115,18 +115,31 @@ INLINE Floats sum_each(const Floats (&v)[LANES]) {
     return fold_parts(fours);
 }
 
+// The first `count` values, and then zeros.
+template <class Value> INLINE Floats load_first(const Value *p, int64_t count) {
+    Value padded[LANES] = {};
+    std::memcpy(padded, p, count * sizeof(Value));
+    return load(padded);
+}
+
 // Dot products of 4 rows with TILE vectors: lane 4 * v + r is row r times vector v.
+// LANES must divide `width`, unless the vectors are PADDED with zeros to a multiple of it.
 constexpr int TILE = LANES / 4;
-template <class Row>
+template <bool PADDED = false, class Row>
 INLINE Floats dot_tile(const Row *const (&rows)[4], const float *const (&vectors)[TILE],
                        int64_t width) {
     Floats sums[LANES] = {};
-    for (int64_t k = 0; k < width; k += LANES) {
+    const auto add = [&](int64_t k, auto load_row) INLINE_LAMBDA {
         Floats row[4];
-        UNROLLED_FOR (int r = 0; r < 4; r++) row[r] = load(rows[r] + k);
+        UNROLLED_FOR (int r = 0; r < 4; r++) row[r] = load_row(rows[r] + k);
         UNROLLED_FOR (int i = 0; i < LANES; i++)
             sums[i] = fma(row[i % 4], load(vectors[i / 4] + k), sums[i]);
-    }
+    };
+    int64_t k = 0;
+    for (; k + LANES <= width; k += LANES)
+        add(k, [](const Row *p) INLINE_LAMBDA { return load(p); });
+    if (PADDED && k < width)
+        add(k, [&](const Row *p) INLINE_LAMBDA { return load_first(p, width - k); });
     return sum_each(sums);
 }
 
