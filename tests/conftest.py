@@ -25,6 +25,7 @@ FAMILIES = {  # a model, and its head if that is another file
     "chained": lambda: (made(families.write_step35), None),
     "gemma4": lambda: (made(families.write_gemma4), made(families.write_gemma4_assistant)),
     "qwen3next": lambda: (made(families.write_qwen3next), None),
+    "qwen4exp": lambda: (made(families.write_qwen4exp), None),
 }
 needs_our_kernels = pytest.mark.skipif(not kernel_sets(), reason="this CPU runs ggml's kernels")
 

@@ -25,10 +25,9 @@ struct Report {
 
 template <class Write> const char *report(Write write) {
     return guarded([&] {
-        thread_local std::string kept;
         Report lines;
         write(lines);
-        return (kept = lines.text.str()).c_str();
+        return kept(lines.text.str());
     });
 }
 
@@ -77,13 +76,15 @@ const char *mtp_report_memory(mtp_context *context) {
     });
 }
 
-// Uses a batch of one token, since llama.cpp may move larger ones to another device on purpose.
+// Uses one token for each slot, since llama.cpp may move larger batches to a device on purpose.
 const char *mtp_report_operations(mtp_context *context) {
     return report([&](Report &out) {
         llama_context &llama = *context->llama;
         const llama_model &model = *context->model->llama;
         const auto memory = llama.get_memory() ? llama.get_memory()->init_full() : nullptr;
-        ggml_cgraph *graph = require(llama.graph_reserve(1, 1, 1, memory.get(), true), "");
+        const uint32_t slots = llama.n_seq_max();
+        ggml_cgraph *graph =
+            require(llama.graph_reserve(slots, slots, slots, memory.get(), true), "");
         const auto line = [&](const char *operation, const char *weights, int layer,
                               ggml_tensor *node) {
             ggml_backend_t backend = ggml_backend_sched_get_tensor_backend(llama.get_sched(), node);

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from gguf import GGUFValueType
 
 from tests.makers.synthetic import (
     SHAPES,
@@ -33,6 +34,59 @@ def write_qwen3next(path, llama_cpp):
             if "ssm_alpha" not in t.name
         ],
     )
+
+
+def write_qwen4exp(path, llama_cpp):
+    """Qwen3.8-Flash-Next: several residual streams, sparse attention, and embeddings of n-grams."""
+    s, streams, rank, table_width = SHAPES["tiny-moe"], 4, 32, 64
+    weights, wide = Weights(s, "q8_0", 0.8), streams * s.width
+    w = start_file(path, "qwen4exp", s, 1, llama_cpp)
+    add_qwen_keys(w, s)
+    w.add_embedding_length_per_layer_input(table_width)
+    numbers = {"hyper_connection.count": streams, "hyper_connection.low_rank": rank}
+    numbers |= {"attention.indexer.head_count": 2, "attention.indexer.top_k": 64}
+    numbers |= {"attention.indexer.key_length": s.head_dim, "ple.eos_token_id": 151_645}
+    numbers |= {"ple.ngram_size": 3, "ple.heads_per_ngram": 2, "ple.conv_kernel": 4}
+    for key, value in numbers.items():
+        w.add_uint32(f"qwen4exp.{key}", value)
+    w.add_array("qwen4exp.attention.compress_ratios", [0, 0, 0, 4, 4])
+    w.add_array("qwen4exp.ple.layers", [1])
+    for key, values in {
+        "layer_multipliers": [23_703_573_157_769, 20_109_073_645_365, 8_052_911_324_071],
+        "head_offsets": [0, 1024, 2048, 3072],
+        "head_vocab_sizes": [1021, 1019, 1013, 1009],
+    }.items():
+        w.add_key_value(f"qwen4exp.ple.{key}", values, GGUFValueType.ARRAY, GGUFValueType.UINT64)
+
+    def mixer(name):
+        """It gates each stream by about a half, which the norm's weights make up for."""
+        yield floats(f"{name}_norm.weight", np.full(wide, 2.0))
+        yield weights.matrix(f"{name}_down.weight", rank, wide)
+        yield weights.matrix(f"{name}_up.weight", wide, rank, gain=0.1)
+
+    replaced = "output_norm", "attn_norm", "post_attention_norm", "hnorm", "shared_head_norm"
+    tensors = [t for t in weights.qwen(heads=1) if t.name.split(".")[-2] not in replaced]
+    for layer in range(s.layers + 1):
+        b = f"blk.{layer}."
+        for part in "hc_attn", "hc_ffn":
+            inject = weights.matrix(f"{b}{part}_inject.weight", streams, wide, gain=0.1)
+            tensors += [*mixer(b + part), inject]
+        for part, heads in [("q", 2), ("k", 1)] if layer >= 3 else []:
+            projection = weights.matrix(
+                f"{b}indexer.{part}_proj.weight", heads * s.head_dim, s.width
+            )
+            tensors += [projection, ones(f"{b}indexer.{part}_norm.weight", s.head_dim)]
+    tensors += [
+        weights.matrix("per_layer_token_embd.weight", 4096, table_width),
+        weights.matrix("blk.1.ple_key.weight", wide, s.width),
+        weights.matrix("blk.1.ple_value.weight", s.width, s.width, gain=weights.out),
+        floats("blk.1.ple_conv1d.weight", 0.05 * weights.rng.standard_normal((wide, 4))),
+        *(ones(f"blk.1.ple_norm_{name}.weight", wide) for name in ("key", "query", "conv")),
+        *mixer("output_hc"),
+        *mixer(f"blk.{s.layers}.nextn.hc_head"),
+        ones(f"blk.{s.layers}.nextn.hnorm.weight", wide),
+    ]
+    finish_file(w, tensors)
 
 
 def write_step35(path, llama_cpp, heads=3):
@@ -77,13 +131,30 @@ def gemma_blocks(weights, strength, own_cache):
         yield from weights.feed_forward(b)
 
 
-def write_gemma4(path, llama_cpp, own_tokenizer=False):
+def gemma_experts(weights):
+    """26B-A4B has these beside each dense layer."""
+    s = weights.s
+    for b in (f"blk.{layer}." for layer in range(s.layers)):
+        yield weights.normal(b + "ffn_gate_inp.weight", s.experts, s.width)
+        yield ones(b + "ffn_gate_inp.scale", s.width)
+        yield weights.matrix(b + "ffn_gate_up_exps.weight", s.experts, 2 * s.ffn, s.width)
+        yield weights.matrix(b + "ffn_down_exps.weight", s.experts, s.width, s.ffn)
+        yield ones(b + "ffn_down_exps.scale", s.experts)
+        for norm in "pre_ffw_norm_2", "post_ffw_norm_1":
+            yield ones(f"{b}{norm}.weight", s.width)
+        yield floats(b + "post_ffw_norm_2.weight", np.full(s.width, 0.25))
+
+
+def write_gemma4(path, llama_cpp, own_tokenizer=False, experts=False):
     s = SHAPES["tiny"]
     s = replace(s, tokenizer="gemma-4", vocab=262_144) if own_tokenizer else s
+    with_experts = replace(s, experts=8, experts_used=2)
     weights = Weights(s, "q8_0", 0.8)
-    w = start_file(path, "gemma4", s, 0, llama_cpp)
+    w = start_file(path, "gemma4", with_experts if experts else s, 0, llama_cpp)
     add_gemma_keys(w, s)
-    finish_file(w, [*weights.vocabulary(), *gemma_blocks(weights, 4.0, own_cache=True)])
+    tensors = [*weights.vocabulary(), *gemma_blocks(weights, 4.0, own_cache=True)]
+    tensors += gemma_experts(Weights(with_experts, "q8_0", 0.8)) if experts else ()
+    finish_file(w, tensors)
 
 
 def write_gemma4_assistant(path, llama_cpp):
