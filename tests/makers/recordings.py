@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Q
 
 from tests.makers.synthetic import SHAPES, Tensor, finish_file, floats, ones
+from tests.programs import program
 
 WIDTH, MEL_BINS, POSITIONS, RATE = 32, 128, 1500, 16_000
 
@@ -53,5 +54,7 @@ def tone(hertz, seconds=2):
 def video(path):
     """One second of ffmpeg's test picture, in the format that the path's suffix names."""
     source = ["-f", "lavfi", "-i", "testsrc=duration=1:size=96x64:rate=8"]
-    subprocess.run(["ffmpeg", "-v", "error", *source, "-pix_fmt", "yuv420p", path], check=True)
+    subprocess.run(
+        [program("ffmpeg"), "-v", "error", *source, "-pix_fmt", "yuv420p", path], check=True
+    )
     return path.read_bytes()

@@ -1,6 +1,5 @@
 """The chat page, in Chromium."""
 
-import shutil
 import threading
 
 import pytest
@@ -11,6 +10,7 @@ from tests.chat.scripted import scripted
 from tests.conftest import load
 from tests.makers import made, synthetic
 from tests.makers.projector import bitmap, write_projector
+from tests.programs import program
 from tests.server.running import client_for, serving, wait_until
 
 HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=2</script>'
@@ -21,9 +21,9 @@ ANSWER = f"Let me see.\n</think>\n\n{PROSE}\n\n```py\n{CODE}\n```\nDone."
 
 @pytest.fixture(scope="module")
 def browser():
-    assert shutil.which("chromium"), "Install Chromium, such as with `apt-get install chromium`."
+    chromium = program("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,14 @@
+"""Programs that some tests need, and that the README does not ask anyone to install."""
+
+import os
+import shutil
+
+import pytest
+
+
+def program(name):
+    """Its path. Without it the test is skipped, or fails if REQUIRE_PROGRAMS is set, as in CI."""
+    if not (path := shutil.which(name)):
+        stop = pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip
+        stop(f"this test needs the program {name}, which is not installed")
+    return path
