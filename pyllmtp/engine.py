@@ -67,6 +67,7 @@ class Engine:
         self.head_path: Path | None = files.head.path if files.head else None
         self.drafter_path: Path | None = files.drafter.path if files.drafter else None
         self.mmproj_path: Path | None = files.projector.path if files.projector else None
+        self.placement_warnings = [*self._plan_warnings, *resources.warnings]
         with ExitStack() as on_failure:
             on_failure.callback(resources.close)
             for warning in resources.warnings:
@@ -237,9 +238,9 @@ class Engine:
         return sum(context.n_decodes for context in [self._resources.context, *drafting])
 
     def check_health(self) -> None:
-        """Raise if the engine can serve no more requests: it is closed, or it lost a worker."""
+        """Raise if the engine can serve no more requests: it is closed, or a device failed."""
         with self._loop.using_model():
-            self._model.placement.check_workers()
+            self._model.placement.raise_known_failure()
 
     def slots(self) -> list[Slot]:
         return self._loop.slots()
@@ -251,8 +252,8 @@ class Engine:
 
     def save_session(self, path: str | os.PathLike[str], *, slot: int | None = None) -> None:
         """Write the conversations of the prefix cache, or that of one slot, to a file."""
-        self.check_health()
-        export = partial(self._cache.export, self._inputs.checked_slot(slot))
+        with self._loop.using_model():
+            export = partial(self._cache.export, self._inputs.checked_slot(slot))
         write_session(session_path(path), self._origin, self._loop.call_between_requests(export))
 
     def load_session(self, path: str | os.PathLike[str], *, slot: int | None = None) -> None:
@@ -288,7 +289,8 @@ class Engine:
         self.close()
 
     def _load_resources(self, files: EngineFiles, plan: LoadPlan) -> Resources:
-        for warning in [*check_fit(plan, self._options), *plan.warnings]:
+        self._plan_warnings = [*check_fit(plan, self._options), *plan.warnings]
+        for warning in self._plan_warnings:
             warnings.warn(warning, PlacementWarning, stacklevel=4)
         _ = (
             files.model.fingerprint,

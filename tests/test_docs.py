@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from pyllmtp.cli import _COMMANDS, main
+from pyllmtp.cli import main
+from pyllmtp.cli.commands import _COMMANDS
 from pyllmtp.cli.flags import choices_of, flags_of
 from pyllmtp.cli.llama_flags import IGNORED, REFUSED, WORKS
 from pyllmtp.cli.server_flags import SERVER_FLAGS

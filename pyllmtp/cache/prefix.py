@@ -178,9 +178,9 @@ class PrefixCache:
     def export(self, slot: int | None = None) -> list[Conversation]:
         """One slot's conversation or all in memory, with states, oldest first. None may be busy."""
         if slot is not None:
-            return [self._copy(slot)] if self.n_tokens_in(slot) else []
+            return [self._export(slot)] if self.n_tokens_in(slot) else []
         stored = [replace(c, checkpoints=c.checkpoints.copy()) for c in self._stored]
-        return stored + [self._copy(slot) for slot, held in self._in_slot.items() if len(held.key)]
+        return stored + [self._export(s) for s, held in self._in_slot.items() if len(held.key)]
 
     def adopt(self, conversation: Conversation, slot: int | None = None) -> bool:
         """Put it in a slot. Returns false if its state cannot be restored. No slot may be busy."""
@@ -277,6 +277,12 @@ class PrefixCache:
     def _copy(self, slot: int) -> Conversation:
         held, state = self._in_slot[slot], self._memory.save(slot, whole=True)
         return replace(held, checkpoints=held.checkpoints.copy(), state=state)
+
+    def _export(self, slot: int) -> Conversation:
+        try:
+            return self._copy(slot)
+        except DecodeError:  # its device has failed, but the tokens can be prefilled again
+            return replace(self._in_slot[slot], checkpoints={})
 
     def _can_overwrite(self, slot: int, key: TokenKey) -> bool:
         """True if the prompt `key` may take the slot without a copy of what is there."""

@@ -10,7 +10,8 @@ from pyllmtp.bench.check import Finding, check_device
 from pyllmtp.cli.launch import MODEL_HELP, add_launch_flags, launch_of
 from pyllmtp.cli.log import each_message_once
 from pyllmtp.errors import PyllmtpError
-from pyllmtp.llama.devices import Device, choose_devices, cpu, why_no_gpu
+from pyllmtp.llama.devices import Device, choose_devices, cpu
+from pyllmtp.llama.missing_gpu import why_no_gpu
 from pyllmtp.load.engine_files import find_with_options, named_model
 from pyllmtp.load.machine import machine
 from pyllmtp.load.plan import gib

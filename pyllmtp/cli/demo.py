@@ -36,5 +36,6 @@ def main(args: argparse.Namespace) -> None:
             runs.append((printer.text, stats))
             print(f"\n{summary(stats)}")
     (drafted_text, drafted), (plain_text, plain) = runs
-    verdict = "the same text" if drafted_text == plain_text else "texts that part at a near-tie"
+    differs = "another text. `pyllmtp check` tells whether only rounding is the cause"
+    verdict = "the same text" if drafted_text == plain_text else differs
     print(f"\nDrafting gave {drafted.decode_tps / plain.decode_tps:.2f}x the speed, and {verdict}.")

@@ -4,7 +4,8 @@ import argparse
 import json
 from typing import Any
 
-from pyllmtp.llama.devices import backend_features, local_devices, why_no_gpu
+from pyllmtp.llama.devices import backend_features, local_devices
+from pyllmtp.llama.missing_gpu import gpu_problems, why_no_gpu
 from pyllmtp.load.machine import build, hardware
 from pyllmtp.load.plan import gib
 
@@ -22,7 +23,8 @@ def main(args: argparse.Namespace) -> None:
     facts = build() | hardware()
     del facts["devices"]
     if args.json:
-        print(json.dumps(facts | {"backends": backend_features(), "devices": devices}, indent=2))
+        facts |= {"backends": backend_features(), "devices": devices, "problems": gpu_problems()}
+        print(json.dumps(facts, indent=2))
         return
     for name, value in facts.items():
         print(f"{name + ':':10} {value}")
@@ -34,5 +36,7 @@ def main(args: argparse.Namespace) -> None:
     for d in devices:
         free, total = gib(d["free_bytes"]), gib(d["total_bytes"])
         print(f"  {d['name']:8} {d['description']}: {free} free of {total}")
-    if not any("GPU" in device["kind"] for device in devices):
+    if problems := gpu_problems():
+        print(*problems.values(), sep="\n")
+    elif not any("GPU" in device["kind"] for device in devices):
         print(why_no_gpu())

@@ -59,6 +59,8 @@ def main(args: argparse.Namespace) -> None:
     if not loading.done():
         os._exit(0)  # a load cannot be stopped from here, and would crash in Python's teardown
     loading.result().close()
+    if server.failure:
+        raise server.failure
 
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:

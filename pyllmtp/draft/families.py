@@ -8,7 +8,7 @@ from pyllmtp.draft.head import Head
 from pyllmtp.draft.lm_head import DraftLMHead, draft_batch
 from pyllmtp.draft.network import NetworkInfo, SteppingSource
 from pyllmtp.draft.source import Draft, SequenceView
-from pyllmtp.llama.context import Context, Span
+from pyllmtp.llama.context import Span
 from pyllmtp.llama.hidden import HiddenRows
 
 
@@ -87,6 +87,3 @@ class SharedCacheHead(SteppingSource):
 
     def rewind(self, slot: int, position: int) -> None:
         self._newest_rows.pop(slot, None)
-
-    def contexts(self) -> Sequence[Context]:
-        return ()

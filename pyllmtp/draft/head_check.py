@@ -49,7 +49,7 @@ def check_head(
             return [token for (step,) in steps for token in step.tokens]
 
     def problem(paths_agree: Callable[[int], bool]) -> str | None:
-        return disagreement(lambda: any(map(paths_agree, range(_N_EXAMPLES))))
+        return disagreement(lm_head.context, lambda: any(map(paths_agree, range(_N_EXAMPLES))))
 
     def top_k_agrees(example: int) -> bool:
         lm_head.untrimmed_scoring = Scoring.ALL_ON_HOST

@@ -123,7 +123,8 @@ class Context(Resource):
     def scale_adapters(self, scales: Sequence[float]) -> None:
         """One scale for each of the model's LoRA adapters."""
         if scales != self._adapter_scales:
-            check(lib.mtp_scale_adapters(self.handle, scales), DecodeError, "Could not apply LoRA")
+            if not lib.mtp_scale_adapters(self.handle, scales):
+                self.raise_failure("Could not apply LoRA")
             self._adapter_scales = scales
 
     def attend_both_ways(self) -> None:
@@ -144,6 +145,7 @@ class Context(Resource):
     def decode_rows(self, slot: int, start: int, rows: HiddenRows) -> None:
         """Run a batch that has rows in place of tokens."""
         self._outputs, span = 0, (slot, start, len(rows), 0)
+        self.n_decodes += 1
         if not lib.mtp_decode(
             self.handle, [span], 1, ffi.NULL, ffi.from_buffer("float[]", rows.data)
         ):
@@ -151,6 +153,7 @@ class Context(Resource):
 
     def encode(self, features: HiddenRows) -> HiddenRows:
         """Run the model's encoder, on at most `n_ubatch` rows."""
+        self.n_decodes += 1
         if not lib.mtp_encode(
             self.handle, ffi.from_buffer("float[]", features.data), len(features)
         ):
@@ -165,6 +168,7 @@ class Context(Resource):
             return self.logits(), self.hidden_rows(self._outputs)
         layout, tokens = flatten(spans)
         self._outputs, best = len(tokens), self._candidates
+        self.n_decodes += 1
         if not lib.mtp_verify(self.handle, layout, len(layout), tokens, best):
             self.raise_failure("llama.cpp could not decode")
         self.wait()
@@ -180,7 +184,7 @@ class Context(Resource):
 
     def raise_failure(self, what: str) -> NoReturn:
         """Call this when a pass has failed."""
-        self.wait()  # if an RPC worker was lost, this raises a clearer error
+        self.wait()  # if a device failed, this raises a clearer error
         raise failure(DecodeError, what)
 
     def abort_passes_after(self, seconds: float) -> None:
@@ -189,11 +193,11 @@ class Context(Resource):
 
     def wait(self) -> None:
         lib.llama_synchronize(self.llama)
-        self.model.placement.check_workers()
+        self.model.placement.check_devices()
 
     def logits(self) -> Floats:
         logits = lib.llama_get_logits(self.llama)
-        self.model.placement.check_workers()
+        self.model.placement.check_devices()
         return view(logits, self._outputs, self.model.n_vocab)
 
     def hidden_rows(self, n_tokens: int, with_outputs: bool = True) -> HiddenRows:
@@ -203,6 +207,7 @@ class Context(Resource):
         if count and self.exports != "nothing":
             data = ffi.buffer(lib.llama_get_embeddings_nextn(self.llama), 4 * count * n_embd)
         layers = [self._layer_input(layer, n_tokens) for layer in self._exported_layers]
+        self.model.placement.check_devices()
         return HiddenRows(data, n_embd, layers)
 
     def _layer_input(self, layer: int, n_tokens: int) -> HiddenRows:
@@ -251,18 +256,19 @@ class Context(Resource):
         state = np.empty(lib.mtp_state_save(self.handle, slot, extent, ffi.NULL, 0), np.uint8)
         data = ffi.from_buffer("uint8_t[]", state)
         size = lib.mtp_state_save(self.handle, slot, extent, data, len(data))
-        self.model.placement.check_workers()
+        self.model.placement.check_devices()
         check(size, DecodeError, "Could not save a sequence's state")
         return state
 
     def _restore(self, slot: int, extent: int, state: NDArray[np.uint8]) -> None:
         data = ffi.from_buffer("uint8_t[]", state)
         done = lib.mtp_state_restore(self.handle, slot, extent, data, len(data))
+        self.model.placement.check_devices()
         check(done, DecodeError, "llama.cpp could not restore a saved state")
 
     def _fetch_logits(self, row: int) -> Floats:
         logits = np.empty(self.model.n_vocab, np.float32)
         done = lib.mtp_fetch_logits(self.handle, row, ffi.from_buffer("float[]", logits))
-        self.model.placement.check_workers()
+        self.model.placement.check_devices()
         check(done, DecodeError, "Could not read logits from the device")
         return logits

@@ -13,11 +13,12 @@ _SPARE_BYTES = 64 << 20  # must remain on a device after the states that are sav
 _REMEDY = "The text is not affected. Please report this, with the output of `pyllmtp check`."
 
 
-def disagreement(agrees_with_host: Callable[[], bool]) -> str | None:
+def disagreement(context: Context, agrees_with_host: Callable[[], bool]) -> str | None:
     """The end of a warning if the comparison fails or cannot run, and None if it passes."""
     try:
         return None if agrees_with_host() else f"Its result differs from the host's. {_REMEDY}"
     except DecodeError as error:
+        context.model.placement.forget_device_error()  # the warm-up's last pass tests the device
         return f"{error} {_REMEDY}"
 
 
@@ -46,7 +47,7 @@ def keep_logits_on_device(context: Context, tokens: list[int]) -> Iterator[str]:
         )
 
     context.logits_stay_on_device = True
-    if reason := disagreement(agrees):
+    if reason := disagreement(context, agrees):
         context.logits_stay_on_device = False
         yield f"The device cannot pick the model's best logits, so all are read from it. {reason}"
 
@@ -85,7 +86,7 @@ def keep_undo_states_on_device(context: Context, tokens: list[int]) -> Iterator[
         return np.array_equal(context.save(0, whole=False), expected)
 
     context.undo_states_stay_on_device = True
-    if reason := disagreement(agrees):
+    if reason := disagreement(context, agrees):
         context.undo_states_stay_on_device = False
         yield f"The device cannot copy the recurrent state, so long drafts read it. {reason}"
     for slot in range(n_slots):

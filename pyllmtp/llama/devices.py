@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import psutil
 
 from pyllmtp.errors import InvalidOptionError, ModelLoadError, PyllmtpError
+from pyllmtp.llama.missing_gpu import why_no_gpu
 from pyllmtp.llama.native import check, failure, ffi, lib, report, text_of
 
 _KINDS = {
@@ -15,7 +16,6 @@ _KINDS = {
     lib.GGML_BACKEND_DEVICE_TYPE_GPU: "GPU",
     lib.GGML_BACKEND_DEVICE_TYPE_IGPU: "integrated GPU",
 }
-GPU_FLAGS = "CMAKE_ARGS=-DGGML_CUDA=ON (or GGML_HIP, or GGML_VULKAN)"
 
 
 @dataclass
@@ -65,12 +65,6 @@ def backend_features() -> dict[str, dict[str, str]]:
     for backend, name, value in report(lib.mtp_report_features()):
         features.setdefault(backend, {}).update({name: value} if name else {})
     return features
-
-
-def why_no_gpu() -> str:
-    if built := sorted(backend_features().keys() - {"CPU", "RPC", "BLAS"}):
-        return f"{' and '.join(built)} found no device. Check the driver, then `pyllmtp doctor`."
-    return f"No GPU back end is loaded. Check the driver, or reinstall with {GPU_FLAGS}."
 
 
 def choose_devices(names: Sequence[str] | None, workers: Sequence[str] | None) -> list[Device]:

@@ -36,7 +36,7 @@ def try_read_header(path: Path) -> Header | None:
     flush_log()
     if file := lib.mtp_gguf_open(os.fsencode(path)):
         return _parse_and_free(file)
-    lib.mtp_take_log()
+    lib.mtp_read_log(True)
     return None
 
 

@@ -1,11 +1,10 @@
-"""Importing the compiled module, and in a portable build the libraries beside it."""
+"""Importing the compiled module, and the back ends that were built as modules beside it."""
 
 import ctypes
 import importlib
 import importlib.util
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -20,29 +19,42 @@ _TOOLKIT_FOLDERS = [
 ]
 
 
-def _import(folder: Path | None) -> ModuleType:
-    """`folder` has a portable build's libraries."""
+def _dlopen_mode(folder: Path | None) -> int:
+    """Also tells Windows where to look for libraries."""
     if sys.platform == "win32":
         toolkits = [Path(os.environ[v], part) for v, part in _TOOLKIT_FOLDERS if v in os.environ]
         for path in filter(None, [folder, *toolkits]):
             if path.is_dir():
                 os.add_dll_directory(str(path.resolve()))
-        module, mode = importlib.import_module(_NAME), 0
-    elif folder:
-        # Bind to our own ggml, even where another was loaded for the whole process to see.
-        usual, mode = sys.getdlopenflags(), os.RTLD_NOW | getattr(os, "RTLD_DEEPBIND", 0)
-        sys.setdlopenflags(mode)
-        try:
-            module = importlib.import_module(_NAME)
-        finally:
-            sys.setdlopenflags(usual)
-    else:
+        return 0
+    # If another ggml was loaded for the whole process to see, bind to our own in spite of it. That
+    # also bypasses an allocator in LD_PRELOAD, so it is not done without need.
+    has_rival = folder and hasattr(ctypes.CDLL(None), "ggml_init")
+    return os.RTLD_NOW | (getattr(os, "RTLD_DEEPBIND", 0) if has_rival else 0)
+
+
+def _import(mode: int) -> ModuleType:
+    if sys.platform == "win32":
         return importlib.import_module(_NAME)
-    # Loading the back ends here, before ggml does, gives them the same rules.
-    for backend in folder.glob("*ggml-*") if folder else ():
-        with suppress(OSError):  # a GPU back end whose driver is not installed
-            ctypes.CDLL(str(backend), mode)
-    return module
+    usual = sys.getdlopenflags()
+    sys.setdlopenflags(mode)
+    try:
+        return importlib.import_module(_NAME)
+    finally:
+        sys.setdlopenflags(usual)
+
+
+def _load_backends(folder: Path, mode: int) -> dict[str, str]:
+    """ggml would load them too, but not in our mode, and it keeps no reason for a failure."""
+    errors = {}
+    for path in sorted([*folder.glob("libggml-*"), *folder.glob("ggml-*")]):
+        name = path.stem.partition("ggml-")[2]
+        try:
+            ctypes.CDLL(str(path), mode)
+            errors[name] = ""
+        except OSError as error:
+            errors[name] = str(error)
+    return errors
 
 
 _spec = importlib.util.find_spec(_NAME)
@@ -53,4 +65,13 @@ if not _spec or not _spec.origin:
     )
 _folder = Path(_spec.origin).with_name("_pyllmtp_backends")
 BACKEND_FOLDER = _folder if any(_folder.glob("*ggml*")) else None
-module = _import(BACKEND_FOLDER)
+_mode = _dlopen_mode(BACKEND_FOLDER)
+try:
+    module = _import(_mode)
+except ImportError as _error:
+    raise ImportError(
+        f"pyllmtp's compiled part, {_spec.origin}, cannot be loaded: {_error}. "
+        "Install the library that it lacks, or run `pip install .` again on this machine."
+    ) from None
+# Each back-end module by ggml's name for it, such as "cuda", with the loader's error or "".
+BACKEND_MODULES = _load_backends(_folder, _mode)

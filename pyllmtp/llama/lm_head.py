@@ -55,7 +55,7 @@ class LMHead(Resource):
         drafts = ffi.new("struct mtp_draft_token[]", count)
         rows = ffi.new("float[]", count * n_embd)
         self._call(lib.mtp_lm_head_step, batch, scoring, drafts, rows)
-        self.context.model.placement.check_workers()
+        self.context.model.placement.check_devices()
         return drafts, HiddenRows(ffi.buffer(rows), n_embd) if n_embd else None
 
     @property
@@ -72,7 +72,7 @@ class LMHead(Resource):
         drafts: Sequence[DraftToken] = ffi.new("struct mtp_draft_token[]", n_tokens)
         if not lib.mtp_lm_head_collect(self.handle, drafts):
             self.context.raise_failure("Could not draft")
-        self.context.model.placement.check_workers()
+        self.context.model.placement.check_devices()
         return drafts
 
     def _call(self, function: Any, batch: DraftBatch, *arguments: object) -> None:
@@ -80,5 +80,6 @@ class LMHead(Resource):
         hidden = ffi.NULL if batch.hidden is None else ffi.from_buffer("float[]", batch.hidden.data)
         samplers = [sampler.handle for sampler in batch.samplers]
         inputs = layout, len(layout), tokens, hidden, samplers, batch.positions
+        self.context.n_decodes += 1
         if not function(self.handle, *inputs, *arguments):
             self.context.raise_failure("Could not draft")

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllmtp.errors import InvalidOptionError, ModelLoadError, PyllmtpError
-from pyllmtp.llama.library import BACKEND_FOLDER, module
+from pyllmtp.llama.library import BACKEND_FOLDER, BACKEND_MODULES, module
 
 ffi: Any = module.ffi
 lib: Any = module.lib
@@ -30,16 +30,22 @@ def text_of(pointer: Any) -> str:
 LLAMA_COMMIT = text_of(lib.mtp_llama_commit())
 
 
+def _log_lines(clear: bool) -> list[tuple[int, str]]:
+    lines = filter(None, text_of(lib.mtp_read_log(clear)).split("\n"))
+    return [(_LEVELS.get(line[0], logging.DEBUG), line[1:]) for line in lines]
+
+
+def _errors(lines: list[tuple[int, str]]) -> list[str]:
+    return [text.split(": ", 1)[-1] for level, text in lines if level == logging.ERROR]
+
+
 def flush_log(quietly: bool = False) -> list[str]:
     """Pass llama.cpp's log on to `logging`, and return the errors in it."""
-    errors = []
-    for line in filter(None, text_of(lib.mtp_take_log()).split("\n")):
-        level = _LEVELS.get(line[0], logging.DEBUG)
+    lines = _log_lines(clear=True)
+    for level, text in lines:
         if not quietly or level == logging.ERROR:
-            _logger.log(level, "%s", line[1:])
-        if level == logging.ERROR:
-            errors.append(line[1:].split(": ", 1)[-1])
-    return errors
+            _logger.log(level, "%s", text)
+    return _errors(lines)
 
 
 def failure(kind: type[PyllmtpError], what: str, remedy: str = "") -> PyllmtpError:
@@ -81,7 +87,7 @@ def from_json(pointer: Any, kind: type[PyllmtpError], what: str, remedy: str = "
 
 
 def is_portable() -> bool:
-    return BACKEND_FOLDER is not None
+    return any(name.startswith("cpu-") for name in BACKEND_MODULES)
 
 
 def kernel_sets() -> list[str]:
@@ -126,8 +132,7 @@ def _free(handle: Any, free: Callable[[Any], None], _kept_alive: object) -> None
     free(handle)
 
 
-check(
-    lib.mtp_init(os.fsencode(BACKEND_FOLDER) if BACKEND_FOLDER else ffi.NULL),
-    PyllmtpError,
-    "llama.cpp could not start",
-)
+if not lib.mtp_init(os.fsencode(BACKEND_FOLDER) if BACKEND_FOLDER else ffi.NULL):
+    _reasons = filter(None, [text_of(lib.mtp_error()), *dict.fromkeys(BACKEND_MODULES.values())])
+    raise ImportError(f"llama.cpp could not start: {'; '.join(_reasons)}. Install pyllmtp again.")
+STARTUP_ERRORS = _errors(_log_lines(clear=False))  # of the back ends, as they looked for devices

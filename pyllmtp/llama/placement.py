@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,6 +25,8 @@ class Placement:
     overrides: Sequence[tuple[str, Device]] = ()  # by pattern; the first match wins
     draft_devices: Sequence[Device] | None = None  # None if they are the model's
     main_gpu: int = 0
+    # At most one message. The model and its drafters share the list, and any thread may read it.
+    device_error: list[str] = field(default_factory=list, compare=False)
 
     @classmethod
     def from_options(cls, options: EngineOptions, head_layers: Sequence[int]) -> Self:
@@ -61,7 +63,9 @@ class Placement:
         overrides = [(_EXPERTS, cpu())] if options["cpu_moe_draft"] else []
         own, n_layers = replace(self, overrides=overrides), options["n_gpu_layers_draft"]
         if self.draft_devices is not None:
-            own = type(self)(self.draft_devices, overrides=overrides)
+            own = type(self)(
+                self.draft_devices, overrides=overrides, device_error=self.device_error
+            )
         return replace(own, n_gpu_layers=own.n_gpu_layers and -1 if n_layers is None else n_layers)
 
     @property
@@ -76,7 +80,18 @@ class Placement:
     def overridden(self, tensor: str) -> bool:
         return any(re.search(pattern, tensor) for pattern, _ in self.overrides)
 
-    def check_workers(self) -> None:
+    def check_devices(self) -> None:
+        """Raise if a device has failed. Call this before using any result that came from one."""
+        if (error := lib.mtp_device_error()) and not self.device_error:
+            name, _, thrown = text_of(error).partition("\t")
+            self.device_error.append(
+                f"{name} failed: {'; '.join([*flush_log()[:1], thrown])}. Close this engine and "
+                "start the program again. If the device ran out of memory, lower n_ctx or n_ubatch."
+            )
+        self.raise_known_failure()
+
+    def raise_known_failure(self) -> None:
+        """For threads other than the one that uses the devices."""
         for device in (*self.devices, *(self.draft_devices or ())):
             if device.lost:
                 raise DecodeError(
@@ -84,6 +99,13 @@ class Placement:
                     "for too long. Close this engine, restart the worker, and create a new Engine. "
                     "For a slow worker, raise PYLLMTP_RPC_TIMEOUT from its 120 seconds."
                 )
+        if self.device_error:
+            raise DecodeError(self.device_error[0])
+
+    def forget_device_error(self) -> None:
+        """Let this thread try the devices again. One that is broken for good will fail again."""
+        lib.mtp_clear_device_error()
+        self.device_error.clear()
 
     def params(self, with_head: bool) -> tuple[Any, list[Any]]:
         """llama.cpp's model parameters, and the arrays that they point into."""

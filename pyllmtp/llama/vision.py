@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllmtp.errors import DecodeError, InvalidOptionError, ModelLoadError
+from pyllmtp.errors import InvalidOptionError, ModelLoadError
 from pyllmtp.llama.context import Context
 from pyllmtp.llama.devices import choose_devices
 from pyllmtp.llama.model import Model
-from pyllmtp.llama.native import Resource, check, ffi, flush_log, from_json, is_portable, lib
+from pyllmtp.llama.native import Resource, check, ffi, flush_log, from_json, lib
 from pyllmtp.options import EngineOptions, declared
 
 Pixels = NDArray[np.uint8]  # rows, columns, and red, green and blue
@@ -38,7 +38,8 @@ class ImageChunk:
     def decode(self, context: Context, slot: int, start: int) -> int:
         """Returns the size of the last batch."""
         handles = self.vision.handle, self.image.handle, self.part, context.handle
-        check(lib.mtp_image_decode(*handles, slot, start), DecodeError, "Could not read an image")
+        if not lib.mtp_image_decode(*handles, slot, start):
+            context.raise_failure("Could not read an image")
         return (self.cells - 1) % context.n_batch + 1
 
 
@@ -74,7 +75,7 @@ class Vision(Resource):
         check(handle, ModelLoadError, f"Could not load {path}", _REMEDY)
         super().__init__(handle, lib.mtp_vision_free, model)
         self.kinds: set[str] = {*from_json(lib.mtp_vision_describe(handle), ModelLoadError, "")}
-        if "image" in self.kinds and not is_portable():
+        if "image" in self.kinds:
             self.kinds.add("video")
         self._options = options
         # Cached media is reused only under the same settings. The defaults add nothing to its key.

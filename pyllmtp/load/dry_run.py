@@ -9,8 +9,8 @@ from pyllmtp.llama.device_checks import saves_undo_states_on_device
 from pyllmtp.llama.model import Model
 from pyllmtp.llama.placement import Placement
 from pyllmtp.load.engine_files import EngineFiles
-from pyllmtp.load.fallbacks import find_fallbacks
-from pyllmtp.load.resources import check_workers, create_contexts
+from pyllmtp.load.fallbacks import find_fallbacks, find_missing_gpu
+from pyllmtp.load.resources import create_contexts, device_errors_fail_the_load
 from pyllmtp.options import EngineOptions
 
 _TOKENIZER_BYTES = 400  # for each token: its text, its merges, and the maps over them
@@ -25,7 +25,7 @@ class DryRun(NamedTuple):
 
 def dry_run(files: EngineFiles, options: EngineOptions, placement: Placement, n_ctx: int) -> DryRun:
     memory: dict[str, Counter[str]] = defaultdict(Counter)
-    with ExitStack() as owner:
+    with ExitStack() as owner, device_errors_fail_the_load(placement):
         model = Model(
             files.model.path,
             options,
@@ -36,7 +36,7 @@ def dry_run(files: EngineFiles, options: EngineOptions, placement: Placement, n_
         )
         owner.enter_context(model)
         context, embedder, sources = create_contexts(model, files, options, n_ctx, owner)
-        check_workers(placement)
+        placement.check_devices()
 
         for device, weights, cache, compute in context.memory():
             memory[device].update(weights=weights, cache=cache, compute=compute)
@@ -58,4 +58,4 @@ def dry_run(files: EngineFiles, options: EngineOptions, placement: Placement, n_
                 memory[device]["other"] += size
         warnings = [] if context is embedder else find_fallbacks(context, sources, options)
     flush_log(quietly=True)
-    return DryRun(memory, warnings)
+    return DryRun(memory, find_missing_gpu(placement, options) + warnings)

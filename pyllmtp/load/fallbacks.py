@@ -5,11 +5,23 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from pyllmtp.draft.source import DraftSource
 from pyllmtp.llama.context import Context, Operation
-from pyllmtp.llama.devices import backend_features, why_no_gpu
+from pyllmtp.llama.devices import backend_features
+from pyllmtp.llama.missing_gpu import gpu_problems, why_no_gpu
 from pyllmtp.llama.placement import Placement
 from pyllmtp.options import EngineOptions
 
 _ATTENTION = "FLASH_ATTN_EXT"
+
+
+def find_missing_gpu(placement: Placement, options: EngineOptions) -> list[str]:
+    wants_cpu = options["devices"] is not None or options["n_gpu_layers"] == 0
+    expects_gpu = options["n_gpu_layers"] or gpu_problems()
+    if placement.devices or wants_cpu or not expects_gpu:
+        return []
+    return [
+        f"No GPU can be used, so the model runs on the CPU. {why_no_gpu()} To choose the CPU, set "
+        "devices='none' (-dev none)."
+    ]
 
 
 def find_fallbacks(
@@ -17,10 +29,7 @@ def find_fallbacks(
 ) -> list[str]:
     placement = target.model.placement
     if not placement.devices:
-        if options["n_gpu_layers"] and options["devices"] is None:
-            return [f"n_gpu_layers asks for a GPU, but all runs on the CPU. {why_no_gpu()}"]
         return []
-
     features = backend_features()
     found = list(judge(target.operations(), placement, options, "", features))
     for context in (context for source in sources for context in source.contexts()):

@@ -1,12 +1,12 @@
 """The native objects of one engine, and their lifetime."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from pyllmtp.draft.registry import load_draft_sources
 from pyllmtp.draft.source import DraftSource, SourceSetup
-from pyllmtp.errors import DecodeError, ModelLoadError
+from pyllmtp.errors import DecodeError, ModelLoadError, PyllmtpError
 from pyllmtp.llama.context import Context
 from pyllmtp.llama.context_params import model_context_params
 from pyllmtp.llama.embedder import Embedder
@@ -40,7 +40,7 @@ def load_resources(
     on_progress: Callable[[float], object],
 ) -> Resources:
     slot_size = slot_size_of(options, n_ctx)
-    with ExitStack() as owner:
+    with ExitStack() as owner, device_errors_fail_the_load(placement):
         path, head_inside = files.model.path, files.head_inside
         model = Model(
             path,
@@ -60,13 +60,12 @@ def load_resources(
         if projector := files.projector:
             vision = Vision(projector.path, projector.fingerprint, model, options, context.n_ubatch)
             owner.enter_context(vision)
-        check_workers(placement)
-        try:
-            uses_devices = placement.uses_devices or placement.draft_devices
-            needs_warm_up = uses_devices and context is not embedder
-            warnings = warm_up(context, sources, options) if needs_warm_up else []
-        except DecodeError as error:
-            raise ModelLoadError(f"The warm-up failed. {error}") from None
+        placement.check_devices()
+        needs_warm_up = (
+            placement.uses_devices or placement.draft_devices
+        ) and context is not embedder
+        warnings = warm_up(context, sources, options) if needs_warm_up else []
+        placement.check_devices()
         close = owner.pop_all().close
         return Resources(model, context, embedder, sources, vision, slot_size, warnings, close)
 
@@ -98,9 +97,17 @@ def slot_size_of(options: EngineOptions, n_ctx: int) -> int:
     return int(model_context_params(options, n_ctx).n_ctx // options["n_parallel"])
 
 
-def check_workers(placement: Placement) -> None:
-    """Raise a load error if an RPC worker was lost during the load."""
+@contextmanager
+def device_errors_fail_the_load(placement: Placement) -> Iterator[None]:
+    """Afterwards this thread can use the devices again, for another attempt or another engine."""
     try:
-        placement.check_workers()
+        try:
+            yield
+        except PyllmtpError:
+            placement.check_devices()  # if one failed, that is the cause
+            raise
+        placement.check_devices()
     except DecodeError as error:
-        raise ModelLoadError(str(error)) from None
+        raise ModelLoadError(f"The load failed. {error}") from None
+    finally:
+        placement.forget_device_error()

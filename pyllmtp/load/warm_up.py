@@ -33,4 +33,7 @@ def warm_up(context: Context, sources: Sequence[DraftSource], options: EngineOpt
     context.remove(0, 0)
     if sources and saves_undo_states_on_device(context):
         warnings += keep_undo_states_on_device(context, example)
+    if warnings:  # a path that failed may have taken the device with it
+        verify_afresh(context, example)
+        context.remove(0, 0)
     return warnings

@@ -23,10 +23,7 @@ mtp_context *mtp_context_new(mtp_model *model, llama_context_params params) {
     });
 }
 
-void mtp_context_free(mtp_context *context) {
-    if (context) guarded([&] { return llama_synchronize(context->llama.get()), true; });
-    delete context;
-}
+void mtp_context_free(mtp_context *context) { destroy(context); }
 
 llama_context *mtp_context_llama(mtp_context *context) { return context->llama.get(); }
 

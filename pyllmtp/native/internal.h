@@ -1,6 +1,7 @@
 // What the shim's files share.
 #pragma once
 
+#include "device_errors.h"
 #include "kernels/kernels.h"
 #include "shim.h"
 

@@ -14,6 +14,8 @@ struct mtp_lm_head {
     std::map<ggml_backend_t, Transfer> last_rows;
     std::vector<float> row; // one sequence's logits, when they are read from a device
 
+    ~mtp_lm_head() { llama_synchronize(context.llama.get()); }
+
     void fetch_hidden(const DraftPass &pass, float *hidden) {
         llama_synchronize(context.llama.get());
         const size_t n_embd = pass.hidden->ne[0], bytes = n_embd * sizeof(float);
@@ -94,10 +96,7 @@ mtp_lm_head *mtp_lm_head_new(mtp_context *context) {
     return guarded([&] { return new mtp_lm_head{*context}; });
 }
 
-void mtp_lm_head_free(mtp_lm_head *head) {
-    guarded([&] { return llama_synchronize(head->context.llama.get()), true; });
-    delete head;
-}
+void mtp_lm_head_free(mtp_lm_head *head) { destroy(head); }
 
 bool mtp_lm_head_trim(mtp_lm_head *head, int32_t common, int32_t capacity) {
     return guarded([&] { return head->matrix.emplace(head->context, common, capacity), true; });

@@ -48,7 +48,7 @@ bool mtp_model_load_adapter(mtp_model *model, const char *path) {
     });
 }
 
-void mtp_model_free(mtp_model *model) { delete model; }
+void mtp_model_free(mtp_model *model) { destroy(model); }
 llama_model *mtp_model_llama(mtp_model *model) { return model->llama.get(); }
 
 static const int32_t *hand_over(llama_tokens tokens, size_t *count) {

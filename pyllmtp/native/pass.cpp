@@ -6,6 +6,10 @@
 
 #include <algorithm>
 
+mtp_context::~mtp_context() {
+    if (llama) llama_synchronize(llama.get());
+}
+
 ggml_backend_t mtp_context::backend_of(ggml_tensor *node) const {
     return ggml_backend_sched_get_tensor_backend(llama->get_sched(), node);
 }

@@ -12,6 +12,8 @@
 #include <map>
 
 struct mtp_context {
+    ~mtp_context(); // waits for the devices, which may still be using its memory
+
     mtp_model *model;
     std::atomic<int64_t> abort_time_us{0}; // 0 is never
     llama_context_ptr llama;

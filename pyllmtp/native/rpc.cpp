@@ -39,12 +39,18 @@ int mtp_rpc_losses(const char *endpoint) {
 
 // Its devices are not registered, so other engines in the process never see them.
 ggml_backend_reg_t mtp_rpc_connect(const char *endpoint) {
-    return guarded(
-        [&] { return require(RPC_FUNCTION(ggml_backend_rpc_add_server)(endpoint), ""); });
+    return guarded([&] {
+        ggml_backend_reg_t worker =
+            require(RPC_FUNCTION(ggml_backend_rpc_add_server)(endpoint), "");
+        for (size_t i = 0; i < ggml_backend_reg_dev_count(worker); i++)
+            catch_errors_of(ggml_backend_reg_dev_get(worker, i));
+        return worker;
+    });
 }
 
 bool mtp_rpc_serve(const char *endpoint, int threads, ggml_backend_dev_t *devices, size_t count) {
     return guarded([&] {
+        stop_catching_device_errors();
         RPC_FUNCTION(ggml_backend_rpc_start_server)(endpoint, nullptr, threads, count, devices);
         return require(false, ""); // it returns only when it fails
     });

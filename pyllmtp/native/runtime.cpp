@@ -57,18 +57,24 @@ bool mtp_init(const char *backend_folder) {
         require(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), "no CPU back end loads");
         llama_backend_init();
         hook_cpu_backend();
+        for (size_t i = 0; i < ggml_backend_dev_count(); i++) {
+            ggml_backend_dev_t device = ggml_backend_dev_get(i);
+            const auto type = ggml_backend_dev_type(device);
+            if (type == GGML_BACKEND_DEVICE_TYPE_GPU || type == GGML_BACKEND_DEVICE_TYPE_IGPU)
+                catch_errors_of(device);
+        }
         return true;
     });
 }
 
 const char *mtp_error() { return last_error.c_str(); }
 
-const char *mtp_take_log() {
-    thread_local std::string taken;
+const char *mtp_read_log(bool clear) {
+    thread_local std::string copy;
     const std::lock_guard lock(log_mutex);
-    taken.clear();
-    taken.swap(log_lines);
-    return taken.c_str();
+    copy = log_lines;
+    if (clear) log_lines.clear();
+    return copy.c_str();
 }
 
 const char *mtp_llama_commit() { return llama_commit(); }

@@ -12,7 +12,7 @@ extern "C" {
 
 bool mtp_init(const char *backend_folder); // null where the back ends are linked in
 const char *mtp_error(void);
-const char *mtp_take_log(void); // each line starts with its level as a digit
+const char *mtp_read_log(bool clear); // each line starts with its level as a digit
 const char *mtp_llama_commit(void);
 const char *mtp_kernel_set(int index);
 bool mtp_kernels_multiply(const char *kernels, enum ggml_type weights);
@@ -23,6 +23,14 @@ bool mtp_compute(struct ggml_context *context, struct ggml_tensor *result, const
 // Moves weights to the layout that ggml's kernels get from a model load, for benchmarks of ours.
 // Returns the buffer that now holds them, or null if ggml keeps this type as it is.
 struct ggml_backend_buffer *mtp_repack(struct ggml_tensor *weights);
+
+// The first error that a device gave this thread, or null: its name, a tab, and the message.
+// Results from devices are valid only if this is null after the wait for them.
+const char *mtp_device_error(void);
+void mtp_clear_device_error(void);
+// For tests: the call to a device with this number, counted from now, fails. 0 is none.
+// Returns how many calls the previous setting still had to go.
+int64_t mtp_fail_device_call(int64_t number);
 
 struct gguf_context *mtp_gguf_open(const char *path);
 

@@ -72,7 +72,7 @@ mtp_vision *mtp_vision_new(mtp_model *model, const char *path, mtp_projection se
     });
 }
 
-void mtp_vision_free(mtp_vision *vision) { delete vision; }
+void mtp_vision_free(mtp_vision *vision) { destroy(vision); }
 
 const char *mtp_vision_describe(mtp_vision *vision) {
     return guarded([&] {

@@ -39,6 +39,10 @@ class EngineHolder:
             raise HTTPException(503, "Loading model")
         return self._woken or self._loading.result()
 
+    def check_health(self) -> None:
+        if not self.is_asleep:
+            self.engine.check_health()
+
     @asynccontextmanager
     async def awake(self) -> AsyncIterator[Engine]:
         self._n_users += 1

@@ -1,4 +1,4 @@
-"""Serving until a signal comes, or the model fails to load."""
+"""Serving until a signal comes, the model fails to load, or a device fails."""
 
 import asyncio
 import socket
@@ -9,16 +9,19 @@ from contextlib import contextmanager
 import uvicorn
 
 from pyllmtp.engine import Engine
+from pyllmtp.errors import PyllmtpError
 from pyllmtp.server.app import make_app
 from pyllmtp.server.service import Service, Settings
 
 _GRACE = 2  # seconds for a client to receive the error that ends its request
+_UNHEALTHY = 3  # seconds for which /health shows a failed device, before the server exits
 _IDLE_CONNECTION = 600  # seconds; longer than clients keep one, so that they never reuse a dead one
 
 
 class Server(uvicorn.Server):
     def __init__(self, loading: Future[Engine], settings: Settings, verbose: bool = False) -> None:
         self._service = Service(loading, settings)
+        self.failure: PyllmtpError | None = None  # of a device, if that ended the server
         config = uvicorn.Config(
             make_app(self._service),
             log_config=None,
@@ -54,6 +57,18 @@ class Server(uvicorn.Server):
             await super().main_loop()
         finally:
             timer.cancel()
+
+    async def on_tick(self, counter: int) -> bool:
+        """A failed GPU works again only in a new process, so exit for a supervisor to start one."""
+        if self._service.holder.is_loaded and not self.failure:
+            try:
+                self._service.holder.check_health()
+            except PyllmtpError as error:
+                self.failure = error
+                asyncio.get_running_loop().call_later(
+                    _UNHEALTHY, setattr, self, "should_exit", True
+                )
+        return await super().on_tick(counter)
 
     def _exit_on_failure(self, loading: Future[Engine]) -> None:
         if loading.exception():

@@ -4,7 +4,7 @@ import pytest
 
 from pyllmtp import PlacementWarning
 from pyllmtp.llama import expert_matmuls
-from pyllmtp.llama.context import Span
+from pyllmtp.llama.context import Context, Span
 from tests.conftest import (
     FAMILIES,
     MODELS,
@@ -12,6 +12,7 @@ from tests.conftest import (
     assert_same_until_a_near_tie,
     clear_of_near_ties,
     load,
+    load_family,
     needs_our_kernels,
 )
 from tests.makers import synthetic
@@ -143,3 +144,16 @@ def test_attention_that_vulkan_lacks_is_reported(device, flash_attn, warning):
         pytest.skip("only Vulkan refuses a bf16 K cache beside an f16 V cache")
     with pytest.warns(PlacementWarning, match=f"{warning}.*bf16-f16.*cache_type_k"):
         load(cache_type_k="bf16", flash_attn=flash_attn, **device[0]).close()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_head_that_falls_back_to_the_cpu_is_reported(device, family, monkeypatch):
+    def operations(context, real=Context.operations):
+        found = real(context)
+        of_model = any(op.weights.startswith("blk.2.") for op in found)
+        return found if of_model else [op._replace(runs_on="CPU") for op in found]
+
+    monkeypatch.setattr(Context, "operations", operations)
+    with pytest.warns(PlacementWarning) as caught:
+        load_family(family, **device[0]).close()
+    assert any("cache_type_k_draft" in str(warning.message) for warning in caught)

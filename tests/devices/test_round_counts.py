@@ -86,6 +86,15 @@ def test_no_shape_loses_its_graph_when_the_depth_changes(relay, family):
     assert relay.counts["graphs sent"] > 0 == relay.counts["graphs lost"]
 
 
+@pytest.mark.parametrize("family", ["tiny", "gemma4"])
+def test_the_gates_count_of_passes_has_each_draft_step_and_verify(relay, family):
+    with load_family(family, **only(relay)) as engine:
+        before = engine.n_decodes
+        stats = engine.generate(PROMPT, max_tokens=60, temperature=0, **FIXED).stats
+        n_in_rounds = stats.drafted + stats.rounds
+        assert n_in_rounds <= engine.n_decodes - before <= n_in_rounds + 6  # and the prefill's
+
+
 def test_a_long_lookup_draft_leaves_the_state_on_the_device(relay):
     request = FIXED | {"n_max": 15, "temperature": 0, "max_tokens": 96}
     with load(spec_type="ngram", **only(relay)) as engine:

@@ -38,7 +38,7 @@ def test_each_fallback_names_its_remedy():
 
 @pytest.mark.skipif(bool(GPUS), reason="there is a GPU")
 def test_asking_for_a_gpu_where_there_is_none():
-    with pytest.warns(PlacementWarning, match="all runs on the CPU.*(GGML_CUDA|driver)"):
+    with pytest.warns(PlacementWarning, match="the model runs on the CPU.*(GGML_CUDA|driver)"):
         load(n_gpu_layers=99, devices=None).close()
     with pytest.raises(InvalidOptionError, match=r"no device 'CUDA0'.*(GGML_CUDA|driver)"):
         load(devices="CUDA0")

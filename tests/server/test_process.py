@@ -16,6 +16,7 @@ from pyllmtp.inputs import InputProcessor
 from tests.conftest import load, user
 from tests.devices.workers import Worker
 from tests.makers import synthetic
+from tests.programs import program
 from tests.server.running import client_for, launched, serving, wait_until
 
 FLAGS = "-c", 1024, "--port", 0
@@ -59,7 +60,7 @@ def test_sigterm_ends_a_server_whose_worker_has_stalled():
             process.wait(12)
 
 
-def test_health_is_503_once_the_worker_is_lost():
+def test_a_lost_worker_shows_in_the_health_and_then_ends_the_server():
     with (
         closing(Worker()) as worker,
         launched(synthetic(), *FLAGS, "--rpc", worker.endpoint, "-dev", "RPC0") as process,
@@ -69,6 +70,7 @@ def test_health_is_503_once_the_worker_is_lost():
         assert http.post("/completion", json=SHORT).status_code == 500
         reply = http.get("/health")
         assert reply.status_code == 503 and "went away" in reply.text
+        assert process.wait(30) == 1 and "went away" in process.rest.result().splitlines()[-1]
 
 
 def test_a_slow_input_holds_up_nobody(monkeypatch):
@@ -93,7 +95,7 @@ def test_a_slow_input_holds_up_nobody(monkeypatch):
 def test_https_a_unix_socket_and_a_log_file(tmp_path):
     key, certificate, log = (tmp_path / name for name in ("key.pem", "cert.pem", "log"))
     subject = "-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"
-    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject]
+    make = [program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject]
     subprocess.run([*make, "-keyout", key, "-out", certificate], check=True, capture_output=True)
     secure = "--ssl-key-file", key, "--ssl-cert-file", certificate, "--log-file", log
     with launched(synthetic(), *FLAGS, "-dev", "none", *secure) as process:

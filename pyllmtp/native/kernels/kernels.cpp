@@ -1,6 +1,7 @@
 // Wraps four entries in the function tables of ggml's CPU back end, so that llama.cpp needs no
 // patch. The tables belong to our private copy of ggml.
 #include "kernels.h"
+#include "device_errors.h"
 
 #include "ggml-backend-impl.h"
 
@@ -62,6 +63,7 @@ decltype(ggml_backend_i::graph_compute) stock_compute;
 decltype(ggml_backend_buffer_type_i::alloc_buffer) stock_allocate;
 
 ggml_status compute(ggml_backend_t backend, ggml_cgraph *graph) {
+    if (!device_error.empty()) return GGML_STATUS_FAILED; // its inputs may come from that device
     if (current) {
         Plan plan(graph);
         while (ggml_tensor *node = plan.next())

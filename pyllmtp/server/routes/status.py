@@ -22,8 +22,7 @@ def add_routes(routes: APIRouter, service: Service) -> None:
     @routes.get(HEALTH_PATHS[1], include_in_schema=False)
     async def health() -> Json:
         try:
-            if not holder.is_asleep:
-                holder.engine.check_health()
+            holder.check_health()
         except PyllmtpError as error:
             raise HTTPException(503, str(error)) from None
         return {"status": "ok"}
@@ -60,6 +59,7 @@ def add_routes(routes: APIRouter, service: Service) -> None:
             "endpoint_metrics": True,
             "endpoint_props": False,
             "build_info": f"pyllmtp {__version__}",
+            "warnings": engine.placement_warnings,
             "is_sleeping": holder.is_asleep,
         }
 
