@@ -1,20 +1,20 @@
 """Checks that one device gives right results, and measures what drafting gains on it."""
 
-import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import cycle, repeat
-from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from pyllmtp.bench.repetitions import Spread, in_order
+from pyllmtp.bench.teacher_forcing import N_ALTERNATIVES, Difference, TeacherForcing
 from pyllmtp.draft import registry
 from pyllmtp.draft.source import Draft, DraftSource, SequenceView
 from pyllmtp.engine import Engine
-from pyllmtp.errors import PlacementWarning, PyllmtpError
+from pyllmtp.errors import ModelLoadError, PlacementWarning, PyllmtpError
 from pyllmtp.llama import expert_matmuls
+from pyllmtp.llama.context_params import ROPE_OPTIONS
 from pyllmtp.options import MAX_DEPTH
 from pyllmtp.results import Completion, Stats
 
@@ -24,15 +24,20 @@ _QUESTIONS = (
     "Write a shell script that deletes log files older than a week, with comments.",
     "Describe how a bicycle's gears work, for a curious child.",
 )
-# Answers are compared by the mean difference of their log-probabilities. A GPU rounds differently
-# at each batch size, so the tolerance is a multiple of what that alone is measured to cause.
+# Runs are compared by the mean difference of their log-probabilities. A GPU rounds differently at
+# each batch size, so the tolerance is a multiple of what that alone is measured to cause.
 _MAX_ROUNDING, _ROUNDING_MARGIN = 0.2, 4
 _MIN_TOLERANCE = 0.05
 _EXACT_TOLERANCE = 0.001  # where the batch size made no difference at all
-_NEAR_TIE = 0.5  # the widest gap in log-probability that rounding may close
+_WORST_MARGIN = 10  # a single position may differ by this many times the tolerance
 _N_ANSWERS = 18  # about how many the checks generate
 _MIN_TOKENS, _MAX_TOKENS = 16, 160  # in each
 _ROLLBACK_DEPTHS = 3, MAX_DEPTH  # within a recurrent state's snapshots, and beyond them
+_CPU_TOKENS = 32  # few, because a large model is slow there
+# The reference on the CPU takes only the options that change the model's results.
+_CPU_OPTIONS = {"n_ctx", "n_threads", "kernels", "lora", "override_kv", "flash_attn", *ROPE_OPTIONS}
+_CPU_OPTIONS |= {"cache_type_k", "cache_type_v"}
+_ON_CPU: dict[str, Any] = {"devices": "none", "spec_type": "none", "mmproj": None, "profile": False}
 
 
 class Finding(NamedTuple):
@@ -68,9 +73,27 @@ def check_device(model: str, options: Mapping[str, Any], seconds: float) -> Iter
         with engine:
             for warning in caught:
                 yield Finding("Load", "warning", str(warning.message))
-            yield from _Checks(engine, script, options["devices"], seconds).run()
+            checks = _Checks(engine, script, options["devices"], seconds)
+            yield from checks.run()
+        if options["devices"] != ["none"]:  # only now, since memory may not hold the model twice
+            yield _against_the_cpu(model, options, checks.prompt, checks.plain)
     except PyllmtpError as error:
         yield Finding("Run", "FAILED", str(error))
+
+
+def _against_the_cpu(
+    model: str, options: Mapping[str, Any], prompt: list[int], plain: Completion
+) -> Finding:
+    """The other checks compare a device with itself, so they miss a fault that is always there."""
+    check = "Against the CPU"
+    on_cpu: dict[str, Any] = {name: options[name] for name in options.keys() & _CPU_OPTIONS}
+    try:
+        engine = Engine(model, **on_cpu | _ON_CPU)
+    except ModelLoadError as error:
+        return Finding(check, "warning", f"nothing was compared. {error}")
+    with engine:
+        difference, _ = _forced(engine, prompt, plain, _CPU_TOKENS)
+    return _judged(check, difference, _MAX_ROUNDING, "both without drafts")
 
 
 @contextmanager
@@ -97,23 +120,22 @@ class _Checks:
         speed = self._answer(self._prompts[0], n_max=0).stats.decode_tps
         self._n_expert_matmuls += expert_matmuls()
         self._n_tokens = min(max(int(seconds * speed / _N_ANSWERS), _MIN_TOKENS), _MAX_TOKENS)
+        self.prompt = self._prompts[0]
+        self.plain = self._answer(self.prompt, n_max=0, logprobs=N_ALTERNATIVES)
 
     def run(self) -> Iterator[Finding]:
         yield self._placement()
-        plain = self._answer(self._prompts[0], n_max=0, logprobs=5)
-        self._script.text = self._prompts[0] + plain.token_ids
-        yield self._rounding(plain)
-        yield from self._rollback(plain)
+        self._script.text = self.prompt + self.plain.token_ids
+        yield self._rounding()
+        yield from self._rollback()
         self._script.text = []
-        drafted = self._answer(self._prompts[0], logprobs=5)
-        yield self._compare("Drafts on and off", drafted, plain, _acceptance(drafted.stats))
+        difference, stats = _forced(self._engine, self.prompt, self.plain)
+        yield self._judged("Drafts on and off", difference, _acceptance(stats), stats.drafted)
         yield from self._cache_restore()
         yield from self._speed()
 
     def _answer(self, prompt: list[int], **request: Any) -> Completion:
-        defaults: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "cache_prompt": False}
-        defaults |= {"max_tokens": self._n_tokens, "adaptive": True}
-        return self._engine.generate(prompt, **defaults | request)
+        return _answer(self._engine, prompt, max_tokens=self._n_tokens, **request)
 
     def _placement(self) -> Finding:
         places = self._engine.tensor_devices()
@@ -127,24 +149,23 @@ class _Checks:
             return Finding("Placement", "FAILED", f"nothing is on {', '.join(unused)}: {detail}")
         return Finding("Placement", "ok", detail)
 
-    def _rounding(self, plain: Completion) -> Finding:
+    def _rounding(self) -> Finding:
         """Verify drafts that are all right, so that nothing is rolled back."""
-        answer = self._answer(self._prompts[0], n_max=7, adaptive=False, logprobs=5)
-        finding = self._compare(
-            "Batches against single tokens", answer, plain, "no draft was wrong"
-        )
-        rounding = _agreement(answer, plain).difference
-        is_exact = not rounding and answer.token_ids == plain.token_ids
-        margin = max(_MIN_TOLERANCE, _ROUNDING_MARGIN * min(rounding, _MAX_ROUNDING))
-        self._tolerance = _EXACT_TOLERANCE if is_exact else margin
+        difference, stats = _forced(self._engine, self.prompt, self.plain, n_max=7, adaptive=False)
+        check = "Batches against single tokens"
+        finding = self._judged(check, difference, _acceptance(stats), stats.accepted)
+        rounding = difference.mean if finding.verdict == "ok" else _MAX_ROUNDING
+        margin = max(_MIN_TOLERANCE, _ROUNDING_MARGIN * rounding)
+        self._tolerance = margin if rounding else _EXACT_TOLERANCE
         return finding
 
-    def _rollback(self, plain: Completion) -> Iterator[Finding]:
+    def _rollback(self) -> Iterator[Finding]:
         for depth in _ROLLBACK_DEPTHS:
             self._script.wrong_places = cycle([1, 0, 2, 5])
-            answer = self._answer(self._prompts[0], n_max=depth, adaptive=False, logprobs=5)
-            note = _acceptance(answer.stats)
-            yield self._compare(f"Rollback at depth {depth}", answer, plain, note)
+            request: dict[str, Any] = {"n_max": depth, "adaptive": False}
+            difference, stats = _forced(self._engine, self.prompt, self.plain, **request)
+            check, n_rejected = f"Rollback at depth {depth}", stats.drafted - stats.accepted
+            yield self._judged(check, difference, _acceptance(stats), n_rejected)
 
     def _cache_restore(self) -> Iterator[Finding]:
         """Another conversation takes the slot, so the first must come back from host memory."""
@@ -152,13 +173,13 @@ class _Checks:
         answer = self._answer(first, cache_prompt=True).token_ids
         self._engine.generate(other, max_tokens=1)
         prompts = {"next turn": first + answer + first[-8:], "same prompt": first}
-        cached = {k: self._answer(p, cache_prompt=True, logprobs=5) for k, p in prompts.items()}
+        request: dict[str, Any] = {"cache_prompt": True, "logprobs": N_ALTERNATIVES}
+        cached = {kind: self._answer(prompt, **request) for kind, prompt in prompts.items()}
         for kind, prompt in prompts.items():
-            check, n_cached = f"Cache restore, {kind}", cached[kind].stats.cached_tokens
+            difference, _ = _forced(self._engine, prompt, cached[kind])
+            n_cached = cached[kind].stats.cached_tokens
             note = f"{n_cached} of {len(prompt)} tokens were cached"
-            finding = self._compare(check, cached[kind], self._answer(prompt, logprobs=5), note)
-            is_unproven = finding.verdict == "ok" and not n_cached
-            yield finding._replace(verdict="warning") if is_unproven else finding
+            yield self._judged(f"Cache restore, {kind}", difference, note, n_cached)
 
     def _speed(self) -> Iterator[Finding]:
         depths = {"Plain": 0, "Drafted": None}
@@ -173,13 +194,40 @@ class _Checks:
         gain = Spread.of_ratios(speeds["Drafted"], speeds["Plain"])
         yield Finding("Drafted over plain", "", f"{gain}, on answers of {self._n_tokens} tokens")
 
-    def _compare(self, check: str, got: Completion, expected: Completion, note: str) -> Finding:
-        n_same, difference, gap = _agreement(got, expected)
-        is_right = difference <= self._tolerance and gap <= _NEAR_TIE  # false for NaN too
-        detail = f"the same {n_same} tokens, with log-probabilities {difference:.3f} apart"
-        if n_same < len(expected.token_ids):
-            detail += f", and then a token that was {gap:.2f} behind"
-        return Finding(check, "ok" if is_right else "FAILED", f"{detail}; {note}")
+    def _judged(self, check: str, difference: Difference, note: str, n_tested: int) -> Finding:
+        """`n_tested` counts the tokens that took the path that the check is about."""
+        finding = _judged(check, difference, self._tolerance, note)
+        if finding.verdict == "ok" and not n_tested:
+            return Finding(check, "warning", f"not tested, since {note}")
+        return finding
+
+
+def _answer(engine: Engine, prompt: list[int], **request: Any) -> Completion:
+    defaults: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
+    defaults |= {"cache_prompt": False, "adaptive": True}
+    return engine.generate(prompt, **defaults | request)
+
+
+def _forced(
+    engine: Engine,
+    prompt: list[int],
+    reference: Completion,
+    max_tokens: int = _MAX_TOKENS,
+    **request: Any,
+) -> tuple[Difference, Stats]:
+    forcing, n_tokens = TeacherForcing(reference), min(max_tokens, len(reference.token_ids))
+    answer = _answer(engine, prompt, max_tokens=n_tokens, logits_processor=forcing, **request)
+    return forcing.difference(), answer.stats
+
+
+def _judged(check: str, difference: Difference, tolerance: float, note: str) -> Finding:
+    n_tokens, mean, worst = difference
+    is_right = mean <= tolerance and worst <= _WORST_MARGIN * tolerance  # false for NaN too
+    detail = (
+        f"over {n_tokens} tokens the log-probabilities are {mean:.3f} apart, and {worst:.3f} at "
+        f"worst; {note}"
+    )
+    return Finding(check, "ok" if is_right else "FAILED", detail)
 
 
 def _acceptance(stats: Stats) -> str:
@@ -196,19 +244,3 @@ def _round_times(runs: list[Stats]) -> str:
         "A round gives {:.2f} tokens in {:.2f} ms: draft {:.2f}, verify {:.2f}, rollback {:.2f}, "
         "sampling and the rest {:.2f}"
     ).format(sum(s.completion_tokens for s in runs) / n_rounds, total, *parts, total - sum(parts))
-
-
-class _Agreement(NamedTuple):
-    n_same: int  # tokens before the answers part
-    difference: float  # the mean one, of those tokens' log-probabilities
-    gap: float  # how far from a tie the place was where they parted
-
-
-def _agreement(got: Completion, expected: Completion) -> _Agreement:
-    differences, gap = [], 0.0
-    for ours, theirs in zip(got.logprobs or (), expected.logprobs or (), strict=True):
-        if ours.token_id != theirs.token_id:
-            gap = theirs.logprob - theirs.top.get(ours.token_id, -math.inf)
-            break
-        differences.append(abs(ours.logprob - theirs.logprob))
-    return _Agreement(len(differences), fmean(differences or [0]), gap)
