@@ -45,6 +45,10 @@ def pyllmtp_benchmark(request: pytest.FixtureRequest) -> Callable[..., dict[str,
             worse = gate.regressions(now, baseline)
             changes = describe_changes(*map(_facts, (baseline, now)))
             summary.append(f"  {changes}")
+            if not gate.has_comparable_passes(baseline):
+                summary.append(
+                    "  This baseline counted fewer passes. Save a new one to compare them."
+                )
             failures += [*worse.values(), changes] if worse else []
         if failures:
             pytest.fail("\n".join(failures), pytrace=False)

@@ -24,7 +24,9 @@ from pyllmtp.load.machine import machine
 from pyllmtp.models.locate import Name
 from pyllmtp.options import EngineOptions, spec_types
 
-VERSION = 2  # version 1 has only `model`, `counts` and `ratios`
+# Version 1 has only `model`, `counts` and `ratios`. Before version 3, `passes` left out draft steps
+# and the verifies on a device.
+VERSION = 3
 Record = dict[str, Any]
 
 _FIXED_DEPTH, _COUNTED_REQUESTS, _REPETITIONS = "3", 3, 7
@@ -89,10 +91,16 @@ def regressions(now: Record, baseline: Record) -> dict[str, str]:
     return dict(_regressions(now, baseline))
 
 
+def has_comparable_passes(baseline: Record) -> bool:
+    return bool(baseline["version"] >= 3)
+
+
 def _regressions(now: Record, baseline: Record) -> Iterator[tuple[str, str]]:
     # Another model, or a near-tie that falls the other way, gives another text to draft.
     same_text = all(now[key] == baseline.get(key, now[key]) for key in ("model", "text"))
     for name, what in _COUNTS.items():
+        if name == "passes" and not has_comparable_passes(baseline):
+            continue
         was, count = baseline["counts"][name], now["counts"][name]
         worse_by = was - count if name == "accepted" else count - was
         if worse_by > (COUNT_SLACK if same_text else RATIO_SLACK) * was:

@@ -18,7 +18,8 @@ VERSION_1 = {
     "counts": {"passes": 400, "rounds": 100, "accepted": 90},
     "ratios": {"drafting": 1.3, "kernels": 1.6},
 }
-NOW = VERSION_1 | {"version": 2, "text": 7, "setup": {"drafting": True, "kernels": "avx2"}}
+VERSION_2 = VERSION_1 | {"version": 2, "text": 7, "setup": {"drafting": True, "kernels": "avx2"}}
+NOW = VERSION_2 | {"version": 3}
 
 
 def run(folder, options, *flags):
@@ -49,7 +50,9 @@ def test_an_unused_plugin_does_not_import_pyllmtp(tmp_path):
     subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize("baseline", [VERSION_1, NOW], ids=["version 1", "version 2"])
+@pytest.mark.parametrize(
+    "baseline", [VERSION_1, VERSION_2, NOW], ids=lambda b: f"version {b['version']}"
+)
 @pytest.mark.parametrize(
     ("change", "worse"),
     [
@@ -62,9 +65,10 @@ def test_an_unused_plugin_does_not_import_pyllmtp(tmp_path):
     ],
 )
 def test_what_counts_as_worse(baseline, change, worse):
-    assert gate.regressions(NOW | change, baseline).keys() == worse
+    not_comparable = set() if baseline is NOW else {"passes"}  # fewer kinds of pass were counted
+    assert gate.regressions(NOW | change, baseline).keys() == worse - not_comparable
 
 
 def test_a_newer_baseline_is_refused():
     with pytest.raises(InvalidOptionError, match="newer pyllmtp"):
-        gate.regressions(NOW, NOW | {"version": 3})
+        gate.regressions(NOW, NOW | {"version": 4})
