@@ -20,7 +20,7 @@ BENCH_PEER := $(or $(LLAMA_SERVER),build/llama-server-$(KEY)/bin/llama-server)
 CXX_SOURCES := $(wildcard pyllmtp/native/*.cpp pyllmtp/native/*.h pyllmtp/native/kernels/*)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard vendor/*.* vendor/patches/* pyllmtp/native/*.*) $(CXX_SOURCES)
 
-.PHONY: demo test test-vulkan bench baseline compare lint install llama-server offline-kit
+.PHONY: demo test test-vulkan bench baseline compare lint install llama-server offline-kit images
 
 demo: install
 	$(BIN)/pyllmtp demo
@@ -55,6 +55,18 @@ lint: install
 # For a GPU machine with no network. docs/development.md says what to run there.
 offline-kit: .venv/ready
 	$(BIN)/python -m tests.offline.pack
+
+# Builds every back end, as its image, and runs it. It needs root, buildah and debootstrap.
+IMAGES := cpu vulkan rocm cuda
+BASE := localhost/pyllmtp-base
+images: install
+	buildah images --quiet $(BASE) || deploy/make-base-image $(BASE)
+	for target in $(IMAGES); do \
+		buildah build --isolation chroot --format docker --layers --target $$target \
+			--build-arg BASE=$(BASE) --build-arg MICROMAMBA=$(BASE) --tag pyllmtp:$$target \
+			--build-arg CUDA_ARCHITECTURES=89 --build-arg GPU_TARGETS=gfx1151 . && \
+		$(BIN)/pytest tests/deploy/images_check.py -k $$target $(ARGS) || exit; \
+	done
 
 install: .venv/$(ENGINE)
 llama-server: $(BENCH_PEER)
