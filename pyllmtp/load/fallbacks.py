@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from pyllmtp.draft.families import SharedCacheHead
 from pyllmtp.draft.source import DraftSource
 from pyllmtp.llama.context import Context, Operation
 from pyllmtp.llama.devices import backend_features
@@ -32,8 +33,10 @@ def find_fallbacks(
         return []
     features = backend_features()
     found = list(judge(target.operations(), placement, options, "", features))
-    for context in (context for source in sources for context in source.contexts()):
-        found += judge(context.operations(), context.model.placement, options, "_draft", features)
+    for source in sources:
+        suffix = "" if isinstance(source, SharedCacheHead) else "_draft"  # of its cache's options
+        for context in source.contexts():
+            found += judge(context.operations(), context.model.placement, options, suffix, features)
     return list(dict.fromkeys(found))
 
 

@@ -76,6 +76,13 @@ const char *mtp_report_memory(mtp_context *context) {
     });
 }
 
+// Gemma's head attends to the model's cache, part of which a partial offload leaves in host memory.
+static bool reads_host_cache(const ggml_tensor *node) {
+    const ggml_tensor *cache =
+        node->op == GGML_OP_FLASH_ATTN_EXT ? node->src[1]->view_src : nullptr;
+    return cache && cache->buffer && ggml_backend_buffer_is_host(cache->buffer);
+}
+
 // Uses one token for each slot, since llama.cpp may move larger batches to a device on purpose.
 const char *mtp_report_operations(mtp_context *context) {
     return report([&](Report &out) {
@@ -95,7 +102,8 @@ const char *mtp_report_operations(mtp_context *context) {
                     ggml_backend_dev_name(ggml_backend_get_device(backend)));
         };
         for (const auto &fused : llama.get_gf_res_reserve()->get_fused_nodes())
-            if (fused.il >= 0) line(ggml_op_name(fused.tensor->op), "", fused.il, fused.tensor);
+            if (fused.il >= 0 && !reads_host_cache(fused.tensor))
+                line(ggml_op_name(fused.tensor->op), "", fused.il, fused.tensor);
         for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
             ggml_tensor *node = ggml_graph_node(graph, i);
             if (node->op != GGML_OP_MUL_MAT && node->op != GGML_OP_MUL_MAT_ID) continue;

@@ -156,4 +156,5 @@ def test_a_head_that_falls_back_to_the_cpu_is_reported(device, family, monkeypat
     monkeypatch.setattr(Context, "operations", operations)
     with pytest.warns(PlacementWarning) as caught:
         load_family(family, **device[0]).close()
-    assert any("cache_type_k_draft" in str(warning.message) for warning in caught)
+    option = "cache_type_k and" if family == "gemma4" else "cache_type_k_draft and"
+    assert any(option in str(warning.message) for warning in caught)
