@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from pyllmtp.cli import _COMMANDS, _parse, main
+from pyllmtp.cli import main
+from pyllmtp.cli.commands import _COMMANDS, _parse
 from pyllmtp.cli.environment import flag_of
 from pyllmtp.cli.launch import REMEDIES, launch_of
 from pyllmtp.options import EngineOptions, resolve
