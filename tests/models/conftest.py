@@ -1,5 +1,7 @@
 import logging
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, file_download
@@ -13,7 +15,14 @@ def hub(tmp_path, monkeypatch):
     """A mock hub and an empty cache, for this process and for those that it starts."""
     server, home = MockHub(), tmp_path / "huggingface"
     server.cache = home / "hub"
-    for name in "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE":
+    for name in (
+        "HF_TOKEN",
+        "HUGGING_FACE_HUB_TOKEN",
+        "HF_HUB_OFFLINE",
+        "TRANSFORMERS_OFFLINE",
+        "LLAMA_CACHE",
+        "MODEL_ENDPOINT",
+    ):
         monkeypatch.delenv(name, raising=False)
     variables = {"HF_ENDPOINT": server.url, "HF_HOME": home, "HF_HUB_CACHE": server.cache}
     variables |= {"HF_TOKEN_PATH": home / "token", "HF_HUB_DISABLE_TELEMETRY": 1}
@@ -27,10 +36,18 @@ def hub(tmp_path, monkeypatch):
         "HF_TOKEN_PATH": str(home / "token"),
         "HF_HUB_OFFLINE": False,
         "HF_HUB_DISABLE_TELEMETRY": True,
+        "DOWNLOAD_CHUNK_SIZE": 1 << 16,
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(file_download, name, value, raising=False)  # old versions copy some
+    no_waiting = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})  # between retries
+    for module in (
+        "huggingface_hub.file_download",
+        "huggingface_hub.utils._http",
+        "pyllmtp.models.hub",
+    ):
+        monkeypatch.setattr(f"{module}.time", no_waiting)
     yield server
     server.stop()
     shutil.rmtree(home, ignore_errors=True)  # pytest keeps its folders, and models are large

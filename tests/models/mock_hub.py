@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 TOKEN = "hf_accepted_the_terms"
+FAILURE_OFFSET = 1 << 19
 _LISTING = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(/(revision|tree)/(?P<revision>[^/]+))?")
 _FILE = re.compile(r"(/cdn)?/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<name>.+)")
 
@@ -25,10 +26,10 @@ class MockHub(ThreadingHTTPServer):
         self.branches = {}  # by (repo, branch): a commit
         self.gated = set()  # repositories whose files need TOKEN
         self.hanging_routes = set()  # "api" or "resolve": these never answer
-        self.cut_after = {}  # by name: the next download breaks off after this many bytes
-        self.failing = set()  # names whose download fails, though their header can be read
+        self.failing = set()  # names whose download breaks off after the header, and cannot resume
+        self.refusals = Counter()  # by route: this many requests get 429
         self.ignores_ranges = False
-        self.requests = []
+        self.requests, self.ranges = [], []
         self.bytes_sent = Counter()  # by name
         self.stopped = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -50,8 +51,8 @@ class MockHub(ThreadingHTTPServer):
 
 
 def _checksum(file):
-    """Each file on disk has its own contents, so its path saves hashing them."""
-    return hashlib.sha256(bytes(file)).hexdigest()
+    """Each file on disk has its own contents, so its path stands for them unless it is marked."""
+    return hashlib.sha256(file.read_bytes() if file.stem == "hashed" else bytes(file)).hexdigest()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -65,6 +66,9 @@ class _Handler(BaseHTTPRequestHandler):
         route, name = ("api", None) if listing else ("resolve", unquote(match["name"]))
         if route in hub.hanging_routes:
             return hub.stopped.wait()
+        if hub.refusals[route] > 0:
+            hub.refusals[route] -= 1
+            return self._reply(429, {"Retry-After": 1})
         if (repo, "main") not in hub.branches:
             return self._reply(401, {"X-Error-Code": "RepoNotFound"})
         commit = hub.branches.get((repo, revision), revision)
@@ -112,9 +116,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_file(self, name, file):
         hub, size = self.server, file.stat().st_size
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
-        is_download = not asked or not asked[2]  # the read of a header names its last byte
-        cut = hub.cut_after.pop(name, None) if is_download else None
-        if is_download and name in hub.failing and cut is None:
+        hub.ranges.append(self.headers["Range"])
+        if asked and name in hub.failing:
             return self._reply(403)
         start, end, status, headers = 0, size, 200, {}
         if asked and not hub.ignores_ranges:
@@ -125,7 +128,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._reply(status, headers | {"Content-Length": end - start})
         with file.open("rb") as contents, suppress(ConnectionError):
             contents.seek(start)
-            left = end - start if cut is None else cut
+            left = min(end, FAILURE_OFFSET) if name in hub.failing else end - start
             while left and (chunk := contents.read(min(left, 1 << 18))):
                 hub.bytes_sent[name] += len(chunk)
                 self.wfile.write(chunk)

@@ -1,5 +1,6 @@
 """From a repository's name to its files, through huggingface_hub and a mock hub."""
 
+import re
 import time
 
 import huggingface_hub
@@ -22,7 +23,9 @@ def chosen(name, **options):
 
 
 def downloaded(hub):
-    return {name for name, size in hub.bytes_sent.items() if size >= WEIGHT_BYTES}
+    """Since `hub.requests` was cleared. Only a download asks for a file's metadata."""
+    heads = (line for line in hub.requests if line.startswith("HEAD"))
+    return {re.sub(".*/resolve/[^/]+/", "", line) for line in heads}
 
 
 @pytest.fixture
@@ -227,8 +230,9 @@ def test_shards_in_folders(hub, stubs):
 
 def test_an_interrupted_download(hub, stubs):
     first, second = stubs.shards()
+    second = second.rename(second.with_stem("hashed"))
     hub.upload("a/b", dict(zip(SHARDS, (first, second), strict=True)))
-    hub.cut_after, hub.failing = {SHARDS[1]: WEIGHT_BYTES // 2}, {SHARDS[1]}
+    hub.failing = {SHARDS[1]}
     with pytest.raises(ModelLoadError, match=r"00002-of-00002\.gguf could not be downloaded"):
         find("a/b")
     hub.failing = set()
@@ -285,12 +289,12 @@ def test_a_cached_model_opens_without_the_hub(hub, repo, outage, monkeypatch):
 
 
 def test_a_hub_that_lists_files_and_then_hangs_is_waited_for_once(hub, repo, monkeypatch):
-    monkeypatch.setattr("pyllmtp.models.repository.CHECK_TIMEOUT", 0.5)
     find("a/b", spec_type="none", mmproj=None)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT", 0.1)
     hub.hanging_routes = {"resolve"}
     hub.requests.clear()
     assert chosen("a/b") == [DEFAULT[0], None, None]
-    assert len(hub.requests) == 2
+    assert len({line for line in hub.requests if "/resolve/" in line}) == 1
 
 
 def test_a_cache_that_holds_only_the_model_gets_the_head(hub, repo, stubs):
@@ -299,7 +303,7 @@ def test_a_cache_that_holds_only_the_model_gets_the_head(hub, repo, stubs):
     assert "could not be searched" in find("a/b").head_problem
     hub.branches = branches
     hub.upload("a/b", {DEFAULT[1]: stubs.head()})  # so the head lands in another snapshot
-    hub.bytes_sent.clear()
+    hub.requests.clear()
     assert chosen("a/b") == DEFAULT and downloaded(hub) == {*DEFAULT[1:]}
     hub.stop()
     assert chosen("a/b") == DEFAULT
@@ -332,7 +336,7 @@ def test_a_newer_upload_is_reported_and_update_fetches_it(hub, stubs, log):
     hub.failing = {"M.gguf"}
     assert title(find("a/b", update=True)) == "old" and "Keeping the cached" in log.text
     hub.failing = set()
-    hub.bytes_sent.clear()
+    hub.requests.clear()
     assert title(find("a/b", update=True)) == "new" and downloaded(hub) == {"M.gguf"}
     log.clear()
     assert title(find("a/b")) == "new" and not log.text
