@@ -2,6 +2,9 @@
 
 import argparse
 import json
+import os
+import tempfile
+from pathlib import Path
 
 from pyllmtp.cli.launch import add_launch_flags, launch_of
 from pyllmtp.llama.model import choose_kernels
@@ -9,6 +12,7 @@ from pyllmtp.load.attempts import load_what_works
 from pyllmtp.load.engine_files import find_with_options, wants_head
 from pyllmtp.load.kernel_coverage import KernelCoverage
 from pyllmtp.load.plan import free_memory, gib, why_it_cannot_fit
+from pyllmtp.models.file import ModelFile
 
 _PARTS = "weights", "cache", "compute", "head", "other"
 
@@ -20,8 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     launch = launch_of(args, uses=())
-    found, options = find_with_options(launch.model(), launch.engine)
-    files, plan, _ = load_what_works(found, options, lambda files, plan: None)
+    with tempfile.TemporaryDirectory() as folder:
+        stand_ins = None if launch.engine.get("update") else Path(folder)
+        found, options = find_with_options(launch.model(), launch.engine, stand_ins)
+        files, plan, _ = load_what_works(found, options, lambda files, plan: None)
+
+    def name_of(file: ModelFile | None) -> str | None:
+        """One that is not downloaded has its name on the hub."""
+        return str(file.path).removeprefix(folder + os.sep) if file else None
+
     problem = why_it_cannot_fit(plan, options)
     why_no_head = None if files.head else files.model.why_no_head
     if not wants_head(options):
@@ -33,13 +44,13 @@ def main(args: argparse.Namespace) -> None:
     }
     coverage = KernelCoverage.of(files.model, choose_kernels(options["kernels"]))
     facts = {
-        "model": str(files.model.path),
+        "model": name_of(files.model),
         "architecture": files.model.architecture,
-        "head": files.head and str(files.head.path),
+        "head": name_of(files.head),
         "why_no_head": why_no_head,
         "head_problem": files.head_problem,
-        "drafter": files.drafter and str(files.drafter.path),
-        "mmproj": files.projector and str(files.projector.path),
+        "drafter": name_of(files.drafter),
+        "mmproj": name_of(files.projector),
         "kernels": coverage.kernels,
         "kernel_share": coverage.share,
         "n_ctx": plan.n_ctx,
@@ -53,11 +64,11 @@ def main(args: argparse.Namespace) -> None:
         return
     no_head = f"none: {files.head_problem or why_no_head}"
     head = "usable, in the file" if files.head_inside else facts["head"] or no_head
-    print(f"model:    {files.model.path} ({files.model.architecture})\nMTP head: {head}")
+    print(f"model:    {facts['model']} ({files.model.architecture})\nMTP head: {head}")
     if files.drafter:
-        print(f"drafter:  {files.drafter.path} ({files.drafter.spec_type})")
+        print(f"drafter:  {facts['drafter']} ({files.drafter.spec_type})")
     if files.projector:
-        print(f"mmproj:   {files.projector.path}")
+        print(f"mmproj:   {facts['mmproj']}")
     print(f"kernels:  {coverage}")
     print(f"context:  {plan.n_ctx} tokens, {options['cache_type_k']}/{options['cache_type_v']}\n")
     print(f"{'device':9}", *(f"{part:>10}" for part in memory["CPU"]))

@@ -28,7 +28,7 @@ _LAST_PASS_SECONDS = 3.0
 
 def session_origin(files: EngineFiles, resources: Resources, options: EngineOptions) -> Origin:
     file, settings = files.model, {name: options.get(name) for name in _SHAPE_THE_STATE}
-    settings["lora"] = [(adapter.tensor_fingerprint, scale) for adapter, scale in files.adapters]
+    settings["lora"] = [(adapter.checksum, scale) for adapter, scale in files.adapters]
     changed = "".join(f", {k}={v}" for k, v in settings.items() if v or type(v) is float)
     state_ids = (source.state_id for source in resources.draft_sources)
     return Origin(

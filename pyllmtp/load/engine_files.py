@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from pyllmtp.errors import MTPUnavailableError
+from pyllmtp.errors import ModelLoadError, MTPUnavailableError
 from pyllmtp.load.head_status import explain_missing_head
 from pyllmtp.load.profile import with_profile
 from pyllmtp.models.companions import LocatedModel
@@ -111,15 +111,20 @@ class EngineFiles:
         return self.without_head(problem)
 
 
-def find_with_options(name: Name, given: Mapping[str, Any]) -> tuple[EngineFiles, EngineOptions]:
-    """Find the files. Given options override the tuning profile, which overrides the defaults."""
+def find_with_options(
+    name: Name, given: Mapping[str, Any], stand_ins: Path | None = None
+) -> tuple[EngineFiles, EngineOptions]:
+    """Find the files. Given options override the tuning profile, which overrides the defaults.
+
+    With a folder for `stand_ins`, only headers are downloaded, which is enough for a plan.
+    """
     options = resolve(EngineOptions, given)
     if isinstance(name, EngineFiles):
         options = _with_profile(name.model, options, given)
         if name.drafter and name.drafter.spec_type not in _wanted_files(options):
             name = name.without_drafter()
         return name if wants_head(options) else name.without_head(), options
-    locator = _locator(name := named_model(name), options)
+    locator = _locator(name := named_model(name), options, stand_ins)
     model = locator.model(name)
     options = _with_profile(model.file, options, given)
     return EngineFiles.around(model, locator, options), options
@@ -136,7 +141,14 @@ def named_model(name: Name) -> Name:
 
 def _adapters(options: EngineOptions) -> list[tuple[ModelFile, float]]:
     pairs: Any = options["lora"] or ()  # `resolve` has made pairs of any form
-    return [(ModelFile.read(Path(path).expanduser()), scale) for path, scale in pairs]
+    adapters = [(ModelFile.read(Path(path).expanduser()), scale) for path, scale in pairs]
+    for adapter, _ in adapters:
+        if "adapter.alora.invocation_tokens" in adapter.values:
+            raise ModelLoadError(
+                f"{adapter.path} is an activated LoRA, which pyllmtp would wrongly apply from the "
+                "first token. Use a plain LoRA adapter, or llama-server."
+            )
+    return adapters
 
 
 def wants_head(options: EngineOptions) -> bool:
@@ -165,6 +177,7 @@ def _with_profile(
     return resolve(EngineOptions, with_profile(model, given)) if options["profile"] else options
 
 
-def _locator(model: Name, options: EngineOptions) -> Locator:
+def _locator(model: Name, options: EngineOptions, stand_ins: Path | None = None) -> Locator:
     companions = filter(None, [options["draft_model"], options["mmproj"]])
-    return Locator([model, *companions], options["revision"], options["update"], options["offline"])
+    how = options["revision"], options["update"], options["offline"]
+    return Locator([model, *companions], *how, stand_ins)

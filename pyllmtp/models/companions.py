@@ -98,6 +98,7 @@ class LocatedModel:
         bits = names.bits_of(name)
         return (
             names.model_key(name) not in self._keys,
+            names.is_qat(name) != names.is_qat(self.name),
             not names.has_head_prefix(name),
             -self._shared_folders(name),
             abs(bits - names.bits_of(self.name)),
@@ -130,12 +131,16 @@ class LocatedModel:
         """A folder can hold anything, so a file must show that it is this model's."""
         if key := names.model_key(name):
             return key in self._keys
+        folder = posixpath.dirname(name)
+        is_alone = not any(other.startswith(folder) for other in self._other_models)
+        if folder.upper() == "MTP":
+            is_alone = not self._other_models
         try:
             header = self.location.header(name)
         except ModelLoadError:
-            return not self._other_models  # then the search reports the damage
+            return is_alone  # then the search reports the damage
         claimed = _key_in_header(header)
-        belongs = claimed in self._keys if claimed else not self._other_models
+        belongs = claimed in self._keys if claimed else is_alone
         if not belongs and not why_not(header):
             logger.info(
                 "Ignoring %s, which may belong to another model. If it is this model's, "

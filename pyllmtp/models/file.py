@@ -119,6 +119,12 @@ class ModelFile:
                     digest.update(file.read(min(_SAMPLE, self.tensor_bytes[name])))
         return digest.hexdigest()[:32]
 
+    @cached_property
+    def checksum(self) -> str:
+        """A hash of every byte, for a small file such as an adapter."""
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
     @property
     def without_tokenizer(self) -> dict[str, str | int]:
         """Metadata overrides that skip parsing the tokenizer, the slowest part of a dry load."""
@@ -169,6 +175,11 @@ class ModelFile:
             return "it has no MTP layer"
         if any(f"blk.{i}.nextn.eh_proj.weight" not in self.tensor_bytes for i in self.head_layers):
             return "the tensors of its MTP layer were left out"
+        if (
+            self.values.get(f"{self.architecture}.nextn_shared_target_tensors")
+            and not self.has_trunk
+        ):
+            return "it is a shared head, with no token_embd, which this llama.cpp cannot load"
         if self.architecture in NO_HEAD_GRAPH:
             return f"llama.cpp cannot run the MTP layer of {self.architecture} models"
         return None

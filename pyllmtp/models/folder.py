@@ -12,13 +12,14 @@ from pyllmtp.models.names import first_shards, model_key, quant_of
 class ModelFolder:
     """The model's folder, with the subfolders that a copy of a repository has.
 
-    Those are `MTP/`, and one for each large quant, such as `Q8_0/`. For a model in such a
-    subfolder, the root is the folder above it.
+    Those are `MTP/`, and one for each large quant, such as `Q8_0/` or `NAME-Q8_0/`. For a model
+    in such a subfolder, the root is the folder above it.
     """
 
     def __init__(self, model: Path) -> None:
         folder = model.absolute().parent
-        self._root = folder.parent if _is_part_of_layout(folder.name) else folder
+        self._key = model_key(model.name)
+        self._root = folder.parent if self._is_part_of_layout(folder.name) else folder
         self.model_name = model.absolute().relative_to(self._root).as_posix()
 
     @cached_property
@@ -26,7 +27,7 @@ class ModelFolder:
         names = _file_names(self._root)
         with suppress(OSError), os.scandir(self._root) as entries:
             for entry in entries:
-                if not entry.name.endswith(".gguf") and _is_part_of_layout(entry.name):
+                if not entry.name.endswith(".gguf") and self._is_part_of_layout(entry.name):
                     names += [f"{entry.name}/{name}" for name in _file_names(Path(entry.path))]
         return first_shards(names)
 
@@ -43,9 +44,9 @@ class ModelFolder:
     def fetch(self, name: str) -> ModelFile:
         return self.header(name)
 
-
-def _is_part_of_layout(folder: str) -> bool:
-    return folder.upper() == "MTP" or (bool(quant_of(folder)) and not model_key(folder))
+    def _is_part_of_layout(self, folder: str) -> bool:
+        is_for_a_quant = bool(quant_of(folder)) and model_key(folder) in ("", self._key)
+        return is_for_a_quant or folder.upper() == "MTP"
 
 
 def _file_names(folder: Path) -> list[str]:

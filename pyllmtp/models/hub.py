@@ -4,15 +4,18 @@ huggingface_hub is imported inside each function, because it is slow to import a
 does not need it. Its errors have no common base class across versions, so any is caught.
 """
 
-import tempfile
+import hashlib
+import os
+import re
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pyllmtp.errors import ModelLoadError
 from pyllmtp.llama.gguf import Header, try_read_header
@@ -20,6 +23,9 @@ from pyllmtp.llama.gguf import Header, try_read_header
 # A header does not state its length, so more is read until it parses. Most of it is the
 # tokenizer, which takes about 10 MB for 250,000 tokens.
 _HEADER_SIZES = [1 << 18, *(mib << 20 for mib in (2, 8, 12, 16, 32, 64))]
+_RETRY_SECONDS = 1, 2, 4
+PART_SUFFIX = ".downloadInProgress"  # llama-server's, so that each resumes what the other began
+Result = TypeVar("Result")
 
 
 class HubError(ModelLoadError):
@@ -52,8 +58,9 @@ def list_files(repo: str, revision: str | None, timeout: float) -> Listing:
 
     def ask() -> None:
         try:
-            info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=timeout)
-            answer.set_result(info)
+            api = HfApi(_endpoint())
+            how: dict[str, Any] = {"revision": revision, "files_metadata": True, "timeout": timeout}
+            answer.set_result(_with_retries(lambda: api.model_info(repo, **how)))
         except Exception as error:
             answer.set_exception(error)
 
@@ -70,36 +77,39 @@ def list_files(repo: str, revision: str | None, timeout: float) -> Listing:
         return Listing(info.sha, files)
 
 
-def read_header(repo: str, commit: str, name: str, timeout: float) -> Header:
-    """The header of one file, without downloading its weights."""
-    from huggingface_hub import hf_hub_url
+def read_header(repo: str, commit: str, name: str, copy: Path) -> Header:
+    """Download the start of a file to `copy`, until its header is whole."""
+    from huggingface_hub import HfFileSystem
 
-    data = b""
-    for size in _HEADER_SIZES:
-        with _translated_errors(f"{repo}/{name}"):
-            data = _extend(data, hf_hub_url(repo, name, revision=commit), size, timeout)
-            if not data.startswith(b"GGUF"):
-                break
-            with tempfile.NamedTemporaryFile(suffix=".gguf") as file:  # ggml reads only files
-                file.write(data)
-                file.flush()
-                header = try_read_header(Path(file.name))
-        if header:
-            return header
-        if len(data) < size:
-            break
+    hub = HfFileSystem(endpoint=_endpoint(), skip_instance_cache=True)
+    with _translated_errors(f"{repo}/{name}"):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        # A stream, unlike a range, can be cut short even if the server ignores ranges.
+        with _with_retries(lambda: hub.open(f"{repo}@{commit}/{name}", block_size=0)) as remote:
+            data = b""
+            for size in _HEADER_SIZES:
+                copy.write_bytes(data := data + remote.read(size - len(data)))
+                if header := try_read_header(copy):
+                    return header
+                if len(data) < size or not data.startswith(b"GGUF"):
+                    break
     raise ModelLoadError(
         f"{repo}/{name} is damaged, or is not a GGUF file that llama.cpp can read. "
         "Choose another file."
     )
 
 
-def download(repo: str, commit: str, name: str) -> Path:
-    """The file's path in the cache. A blob that is already there is not downloaded again."""
-    from huggingface_hub import hf_hub_download
+def download(repo: str, commit: str, name: str, upload: Upload, folder: Path) -> Path:
+    """Into the repository's `folder` in the cache. A blob that is there is not downloaded again."""
+    from huggingface_hub import constants, file_download, hf_hub_download
 
     with _translated_errors(f"{repo}/{name}"):
-        return Path(hf_hub_download(repo, name, revision=commit))
+        is_resumable = re.fullmatch("[0-9a-f]{64}", upload.checksum or "") and upload.size
+        is_plain = (upload.size or 0) <= constants.MAX_HTTP_DOWNLOAD_SIZE
+        if is_resumable and is_plain and file_download.are_symlinks_supported(folder.parent):
+            _with_retries(lambda: _download_blob(repo, commit, name, upload, folder))
+        where: dict[str, Any] = {"cache_dir": folder.parent, "endpoint": _endpoint()}
+        return Path(hf_hub_download(repo, name, revision=commit, **where))
 
 
 def download_into(repo: str, patterns: list[str], local_dir: Any, cache_dir: Any) -> Path:
@@ -107,36 +117,57 @@ def download_into(repo: str, patterns: list[str], local_dir: Any, cache_dir: Any
     from huggingface_hub import snapshot_download
 
     with _translated_errors(repo):
-        folders = {"local_dir": local_dir, "cache_dir": cache_dir}
-        return Path(snapshot_download(repo, allow_patterns=patterns, **folders))
+        where = {"local_dir": local_dir, "cache_dir": cache_dir, "endpoint": _endpoint()}
+        return Path(snapshot_download(repo, allow_patterns=patterns, **where))
 
 
-def _extend(data: bytes, url: str, size: int, timeout: float) -> bytes:
-    """The first `size` bytes of a file, or all of a shorter one, given its start in `data`."""
-    from huggingface_hub.utils import (  # type: ignore[attr-defined]
-        build_hf_headers,
-        get_session,
-        hf_raise_for_status,
+def _download_blob(repo: str, commit: str, name: str, upload: Upload, folder: Path) -> None:
+    """hf_hub_download starts afresh in each process. This goes on from an earlier one's part."""
+    from huggingface_hub import file_download, hf_hub_url, utils
+
+    blob = folder / "blobs" / str(upload.checksum)
+    part, lock = (
+        blob.with_suffix(PART_SUFFIX),
+        folder.parent / ".locks" / folder.name / f"{blob.name}.lock",
     )
+    for path in part, lock:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with utils.WeakFileLock(lock):  # type: ignore[attr-defined]
+        if blob.exists():
+            return
+        with part.open("a+b") as file:
+            n_resumed, url = (
+                file.tell(),
+                hf_hub_url(repo, name, revision=commit, endpoint=_endpoint()),
+            )
+            if n_resumed < (upload.size or 0):
+                how: dict[str, Any] = {"expected_size": upload.size, "displayed_filename": name}
+                headers = utils.build_hf_headers()  # type: ignore[attr-defined]
+                file_download.http_get(url, file, resume_size=n_resumed, headers=headers, **how)
+            file.seek(0)
+            is_whole = not n_resumed or hashlib.file_digest(file, "sha256").hexdigest() == blob.name
+        if is_whole:
+            part.rename(blob)
+        else:  # as after a power cut. hf_hub_download starts again.
+            part.unlink()
 
-    session: Any = get_session()
-    headers = build_hf_headers() | {"Range": f"bytes={len(data)}-{size - 1}"}
-    uses_httpx = callable(session.stream)  # before version 1.0, huggingface_hub used requests
-    if uses_httpx:
-        request = session.stream("GET", url, headers=headers, timeout=timeout)
-    else:
-        request = session.get(url, headers=headers, timeout=timeout, stream=True)
-    with request as response:
-        if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return data
-        hf_raise_for_status(response)
-        # A server that ignores the range sends the whole file, so stop reading at `size`.
-        received = bytearray(data if response.status_code == HTTPStatus.PARTIAL_CONTENT else b"")
-        for chunk in response.iter_bytes() if uses_httpx else response.iter_content(1 << 16):
-            received += chunk
-            if len(received) >= size:
-                break
-    return bytes(received[:size])
+
+def _endpoint() -> str | None:
+    """llama-server's variable comes first. None leaves it to HF_ENDPOINT."""
+    return os.environ.get("MODEL_ENDPOINT", "").rstrip("/") or None
+
+
+def _with_retries(request: Callable[[], Result]) -> Result:
+    """For the requests that huggingface_hub does not repeat when the hub is busy."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return request()
+        except Exception as error:
+            status = getattr(getattr(error, "response", None), "status_code", 0)
+            if status != HTTPStatus.TOO_MANY_REQUESTS and status < HTTPStatus.INTERNAL_SERVER_ERROR:
+                raise
+        time.sleep(seconds)
+    return request()
 
 
 @contextmanager

@@ -4,15 +4,19 @@ It has `blobs/CHECKSUM` for the contents, `snapshots/COMMIT/NAME` for links to t
 `refs/BRANCH` for the commit that a branch or tag was last seen at.
 """
 
+import os
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pyllmtp.models.hub import Listing
+from pyllmtp.models.hub import PART_SUFFIX, Listing
 from pyllmtp.models.names import first_shards, shard_names
 
 DEFAULT_BRANCH = "main"
+_RESUME_SECONDS = 7 * 24 * 3600
+_ABANDONED_SECONDS = 600  # another process may still be writing a newer part
 _CHECKSUM = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
@@ -52,13 +56,15 @@ class HubCache:
     def __init__(self, repo: str) -> None:
         from huggingface_hub import constants  # slow to import, and a local file does not need it
 
-        folder = f"models--{repo.replace('/', '--')}"
-        self._folder = Path(constants.HF_HUB_CACHE, folder).expanduser()
+        # llama-server's cache has the same layout. Downloads go to the first, and both are read.
+        caches = filter(None, [os.environ.get("LLAMA_CACHE"), constants.HF_HUB_CACHE])
+        self._folders = [Path(c, f"models--{repo.replace('/', '--')}").expanduser() for c in caches]
+        self.folder = self._folders[0]
 
     def copies(self) -> list[CachedCopy]:
         """The last downloaded first. A file with a missing shard or blob is left out."""
         times = {}
-        for snapshot in self._folder.glob("snapshots/*"):
+        for snapshot in (path for folder in self._folders for path in folder.glob("snapshots/*")):
             names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")]
             for name in first_shards(names):
                 with suppress(OSError):
@@ -68,16 +74,25 @@ class HubCache:
 
     def refs(self) -> dict[str, str]:
         """The commit of each branch and tag."""
-        folder, commits = self._folder / "refs", {}
-        for path in folder.rglob("*"):
-            with suppress(OSError, UnicodeError):
-                commits[path.relative_to(folder).as_posix()] = path.read_text().strip()
+        commits = {}
+        for folder in reversed(self._folders):
+            for path in (folder / "refs").rglob("*"):
+                with suppress(OSError, UnicodeError):
+                    commits[path.relative_to(folder / "refs").as_posix()] = path.read_text().strip()
         return commits
 
     def set_ref(self, revision: str, commit: str) -> None:
         """huggingface_hub does this itself only for a download that is not pinned to a commit."""
         if revision != commit and self.refs().get(revision) != commit:
             with suppress(OSError):  # a read-only cache still serves its files
-                path = self._folder / "refs" / revision
+                path = self.folder / "refs" / revision
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(commit)
+
+    def remove_abandoned_parts(self) -> None:
+        """huggingface_hub's own parts can never be resumed."""
+        for suffix, seconds in (PART_SUFFIX, _RESUME_SECONDS), (".incomplete", _ABANDONED_SECONDS):
+            for part in self.folder.glob(f"blobs/*{suffix}"):
+                with suppress(OSError):
+                    if time.time() - part.stat().st_mtime > seconds:
+                        part.unlink()

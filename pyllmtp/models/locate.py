@@ -62,7 +62,12 @@ class Locator:
     """Finds the files that one load names. Each repository is asked for its files once."""
 
     def __init__(
-        self, given: list[Name], revision: str | None, update: bool, offline: bool = False
+        self,
+        given: list[Name],
+        revision: str | None,
+        update: bool,
+        offline: bool = False,
+        stand_ins: Path | None = None,
     ) -> None:
         """`revision` applies to the first repository among the `given` names."""
         repos = [name.repo for name in map(parse_name, given) if isinstance(name, HubName)]
@@ -74,7 +79,9 @@ class Locator:
         if update and not repos:
             logger.info("update has no effect, because all the files are local.")
         self._repositories = {
-            repo: Repository(repo, revision if repo == repos[0] else None, update, offline)
+            repo: Repository(
+                repo, revision if repo == repos[0] else None, update, offline, stand_ins
+            )
             for repo in dict.fromkeys(repos)
         }
 

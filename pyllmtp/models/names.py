@@ -26,7 +26,7 @@ _DRAFTER_WORDS = {"eagle3": "draft-eagle3"} | dict.fromkeys(
 _NEUTRAL_WORDS = (
     _HEAD_WORDS
     | {*_DRAFTER_WORDS}
-    | {"mmproj", "model", "ggml", "gguf", "ud", "i1", "imat", "imatrix"}
+    | {"mmproj", "model", "ggml", "gguf", "ud", "i1", "imat", "imatrix", "qat", "shared"}
 )
 
 
@@ -79,6 +79,11 @@ def model_key(name: str) -> str:
     """
     words = _words(without_quant(posixpath.basename(name)))
     return "".join(word for word in words if word not in _NEUTRAL_WORDS)
+
+
+def is_qat(name: str) -> bool:
+    """A head that was trained with the quantized model suits it best, but either works."""
+    return "qat" in _words(name)
 
 
 def has_head_prefix(name: str) -> bool:

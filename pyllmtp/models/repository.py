@@ -2,6 +2,8 @@
 
 import logging
 import math
+import os
+import tempfile
 from pathlib import Path
 
 from pyllmtp.errors import ModelLoadError
@@ -21,10 +23,18 @@ class Repository:
     """Until `connect` succeeds, only the cached files are seen."""
 
     def __init__(
-        self, repo: str, revision: str | None, update: bool, offline: bool = False
+        self,
+        repo: str,
+        revision: str | None,
+        update: bool,
+        offline: bool = False,
+        stand_ins: Path | None = None,
     ) -> None:
+        """With a folder for `stand_ins`, a file is only its header there, and then a hole."""
+        self._stand_ins = stand_ins
         self.repo, self._revision, self._update = repo, revision, update
         self._cache = HubCache(repo)
+        self._cache.remove_abandoned_parts()
         self._copies, self._refs = self._cache.copies(), self._cache.refs()
         self._listing: Listing | None = None
         self._timeout = 0.0
@@ -66,10 +76,9 @@ class Repository:
             return file
         try:
             commit = self._commit_to_download(name)
-            headers = [
-                hub.read_header(self.repo, commit, shard, self._timeout)
-                for shard in shard_names(name)
-            ]
+            with tempfile.TemporaryDirectory() as folder:
+                copy = Path(folder, "header.gguf")
+                headers = [hub.read_header(self.repo, commit, s, copy) for s in shard_names(name)]
         except ModelLoadError as error:
             return self._after_failure(name, error)
         return ModelFile.from_headers(Path(self.label(name)), headers)
@@ -82,10 +91,16 @@ class Repository:
             self._report_if_outdated(name)
         else:
             try:
-                file = self._download(name)
+                file = (
+                    self._stand_in(name, self._stand_ins)
+                    if self._stand_ins
+                    else self._download(name)
+                )
             except ModelLoadError as error:
                 file = self._after_failure(name, error)
-        if self._revision and self._listing:  # so that this revision also opens offline
+        if (
+            self._revision and self._listing and not self._stand_ins
+        ):  # so that this revision also opens offline
             self._cache.set_ref(self._revision, self._listing.commit)
         self._fetched[name] = file
         return file
@@ -93,10 +108,21 @@ class Repository:
     def _download(self, name: str) -> ModelFile:
         commit = self._commit_to_download(name)
         logger.info("Fetching %s from Hugging Face.", self.label(name))
-        paths = [hub.download(self.repo, commit, shard) for shard in shard_names(name)]
+        assert self._listing
+        uploads, folder = self._listing.files, self._cache.folder
+        paths = [hub.download(self.repo, commit, s, uploads[s], folder) for s in shard_names(name)]
         if not self._revision:
             self._cache.set_ref(DEFAULT_BRANCH, commit)
         return self._read(paths[0])
+
+    def _stand_in(self, name: str, folder: Path) -> ModelFile:
+        commit = self._commit_to_download(name)
+        for shard in shard_names(name):
+            if not (copy := folder / self.label(shard)).resolve().is_relative_to(folder.resolve()):
+                raise ModelLoadError(f"{self.label(shard)} is no file's name. Choose another file.")
+            size = hub.read_header(self.repo, commit, shard, copy).end
+            os.truncate(copy, max(size, copy.stat().st_size))
+        return self._read(folder / self.label(name))
 
     def _commit_to_download(self, name: str) -> str:
         if self.error:

@@ -50,9 +50,11 @@ class Stubs:
         n_vocab=100,
         name=None,
         mask_token=None,
+        is_shared=None,
         **more,
     ):
         keys = {"block_count": layers + heads, "nextn_predict_layers": heads}
+        keys["nextn_shared_target_tensors"] = is_shared
         keys = {f"{architecture}.{k}": v for k, v in (keys | {"embedding_length": n_embd}).items()}
         keys |= {"general.name": name, "tokenizer.ggml.tokens": [*map(str, range(n_vocab))]}
         keys["tokenizer.ggml.mask_token_id"] = mask_token
