@@ -6,6 +6,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, StrictFloat, StrictInt, ValidationError
+
 from pyllmtp.bench.repetitions import Spread
 from pyllmtp.bench.rows import Row
 from pyllmtp.errors import InvalidOptionError, PyllmtpError
@@ -105,21 +107,59 @@ def write_results(
         raise PyllmtpError(f"Cannot write in {folder}: {error}. Choose another --out.") from None
 
 
+_Figures = tuple[StrictFloat, StrictFloat, StrictFloat]  # a Spread
+
+
+class _ComparedSample(BaseModel):
+    drafted: StrictInt
+
+
+class _ComparedRow(BaseModel):
+    engine: str
+    model: str
+    device: str
+    cache: str
+    workload: str
+    context: StrictInt
+    depth: str
+    acceptance_rate: StrictFloat | None
+    decode_tps: _Figures
+    prompt_tps: _Figures
+    over_plain: _Figures | None
+    over_peers: dict[str, _Figures | None]
+    samples: list[_ComparedSample]
+
+
+class _Compared(BaseModel):
+    """The fields that a comparison reads."""
+
+    version: StrictInt
+    machine: dict[str, Any]
+    settings: dict[str, Any]
+    rows: list[_ComparedRow]
+
+
 def read_results(path: Path) -> Results:
     """`path` is a results.json, or its folder."""
     file = path / "results.json" if path.is_dir() else path
     try:
         document: Results = json.loads(read_text(str(file)), object_hook=_spread_or_dict)
         is_ours = document["format"] == FORMAT and all("depth" in row for row in document["rows"])
-        version, _, _ = document["version"], dict(document["settings"]), dict(document["machine"])
     except (json.JSONDecodeError, LookupError, TypeError, RecursionError):
         is_ours = False
     if not is_ours:
         raise InvalidOptionError(
             f"{file} is not the results.json of a local `pyllmtp bench --out`."
         )
-    if version > VERSION:
+    if type(version := document.get("version")) is int and version > VERSION:
         raise InvalidOptionError(f"{file} comes from a later pyllmtp. Upgrade pyllmtp.")
+    try:
+        _Compared.model_validate(document)
+    except ValidationError as error:
+        place, problem = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"]
+        raise InvalidOptionError(
+            f"{file} has been changed since it was written: {place}: {problem}. Correct it there."
+        ) from None
     return document
 
 

@@ -105,6 +105,11 @@ def test_a_run_is_compared_with_an_earlier_one(tmp_path, capsys, monkeypatch):
     assert bench(*flags, "--compare", old) == 1
     assert "chat 2: acceptance fell" in capsys.readouterr().err
 
+    better["rows"][0]["decode_tps"]["median"] = "12.5"
+    (old / "results.json").write_text(json.dumps(better))
+    assert bench(*flags, "--compare", old) == 1
+    assert "rows.0.decode_tps.0: Input should be a valid number" in capsys.readouterr().err
+
 
 def test_a_model_that_cannot_draft_has_no_depth_rows(tmp_path):
     assert bench(synthetic(heads=0), "--turns", 1, "--workloads", "chat", "--out", tmp_path) == 0
