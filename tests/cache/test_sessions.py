@@ -91,7 +91,7 @@ def test_bad_files_leave_the_engine_whole(saved, tmp_path):
     path, prompts, expected = saved
     data, middle = path.read_bytes(), path.stat().st_size // 2
     flipped = data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
-    newer = rewritten(path, tmp_path / "newer", lambda manifest, _: manifest.update(version=2))
+    newer = rewritten(path, tmp_path / "newer", lambda manifest, _: manifest.update(version=3))
     with load() as engine:
         converse(engine)
         for damaged in b"", b"hello", data[:middle], data[:-30], flipped:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pyllmtp import Completion, InvalidOptionError
+from pyllmtp import Completion, InvalidOptionError, UnsatisfiableError
 from tests.chat.scripted import CHAT_FAMILIES, DEPTH, WEATHER, letter_by_letter, scripted
 from tests.conftest import load, user
 
@@ -39,7 +39,7 @@ def whole_and_split(model, text, tools=(WEATHER,)):
     with scripted(engine, text):
         whole = engine.chat(ASK, tools, **THINKING)
     with scripted(engine, letter_by_letter(engine, text)):
-        chunks = list(engine.stream_chat(ASK, tools, n_max=0, **THINKING))
+        chunks = list(engine.stream_chat(ASK, tools, n_max=0, **THINKING | {"max_tokens": 600}))
     split = Completion.of(chunks)
     assert (split.text, split.reasoning, calls(split)) == (
         whole.text,
@@ -171,9 +171,9 @@ def test_a_stop_string_with_a_tag_and_a_stop_token_apply_anywhere(model):
     with scripted(model.engine, model.think % "Hm." + model.call % "New York"):
         thought = model.engine.chat(ASK, stop=end, **THINKING)
         york = model.engine.tokenize(" York", add_special=False)
-        cut_off = model.engine.chat(ASK, [WEATHER], stop_token_ids=york, **THINKING)
+        with pytest.raises(UnsatisfiableError, match=r"not whole JSON.*stop_token_ids"):
+            model.engine.chat(ASK, [WEATHER], stop_token_ids=york, **THINKING)
     assert (thought.reasoning.strip(), thought.text, thought.stop) == ("Hm.", "", end)
-    assert cut_off.finish_reason == "stop" and cut_off.tool_calls[0].arguments.endswith("New")
 
 
 def test_a_forced_call_has_no_prose_before_it(model):
@@ -215,3 +215,9 @@ def test_endless_reasoning_leaves_room_for_a_forced_call(model):
     with scripted(model.engine, model.think % ("a b " * 200 + "c") + model.call % "Bern"):
         answer = model.engine.chat(ASK, [WEATHER], tool_choice="required", **THINKING)
     assert [call.name for call in answer.tool_calls] == ["weather"]
+
+
+def test_content_that_begins_like_a_stop_string_is_whole(model):
+    with scripted(model.engine, model.think % "Hm." + "Stopping here."):
+        chunks = model.engine.stream_chat(ASK, stop="ping there", n_max=0, **THINKING)
+        assert Completion.of(chunks).text == "Stopping here."

@@ -120,21 +120,105 @@ def test_a_begun_answer_may_mention_a_call_or_begin_one(family):
     [
         ({"file_data": data_url(pdf("Page one", "Page two"))}, "Page one\n\nPage two"),
         ({"file_data": "Zürich".encode("utf-16"), "filename": "a.txt"}, "a.txt:\nZürich"),
-        ({"file_data": data_url(pdf(""))}, "left out: the PDF has no text"),
-        ({"file_data": data_url(b"%PDF-1.4\n")}, "left out: the PDF is damaged"),
-        ({"file_data": data_url(bytes(9))}, "left out: it is neither"),
-        ({"file_id": "file-1"}, "never fetched"),
+        ({"file_data": b'is_pdf = data.startswith(b"%PDF-")'}, "is_pdf = data"),
     ],
 )
-def test_a_document_gives_its_text_or_a_note(tiny, file, shown):
+def test_a_document_gives_its_text(tiny, file, shown):
     assert shown in tiny.apply_template([user([{"type": "file", "file": file}])]).text
 
 
+def document(**file):
+    return {"type": "file", "file": file}
+
+
 @pytest.mark.parametrize(
-    "part", [{"type": "image", "image": b"x"}, {"type": "input_audio"}, {"type": "hologram"}]
+    ("part", "cause"),
+    [
+        ({"type": "image", "image": b"x"}, "no projector"),
+        ({"type": "input_audio"}, "input_audio"),
+        ({"type": "hologram"}, "hologram"),
+        (document(file_data=data_url(pdf(""))), "the PDF has no text"),
+        (document(file_data=data_url(b"%PDF-1.4\n")), "the PDF is damaged"),
+        (document(file_data="Café;12".encode("latin-1")), "not UTF-8"),
+        (document(file_id="file-1"), "never fetched"),
+    ],
 )
-def test_media_that_the_model_cannot_take_is_an_error_only_while_it_is_new(tiny, part, caplog):
-    with pytest.raises(InvalidOptionError):
-        tiny.apply_template([user([part])])
-    assert "was left out" in tiny.apply_template([user([part]), user("Never mind.")]).text
-    assert "The model sees" in caplog.text
+def test_what_the_model_cannot_take_is_an_error_while_it_is_new_and_then_a_warning(
+    tiny, part, cause
+):
+    for later in [], [TASK], [assistant("It is")]:
+        with pytest.raises(InvalidOptionError, match=cause):
+            tiny.apply_template([user([part]), *later])
+    for history in (
+        [user([part]), user("Never mind.")],
+        [user("Go."), CALL, RESULT | {"content": [part]}],
+    ):
+        assert "was left out" in tiny.apply_template(history).text
+        (warning,) = tiny.chat(history, max_tokens=1).warnings
+        assert cause in warning
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "It is swordfish. Qwen writes:\n```\n<think>\nsteps\n</think>\n\nanswer\n```",
+        "It is swordfish. It ends so:\n```\nsteps\n</think>\n\nanswer\n```",
+        "<think> is a tag. It is swordfish.",
+    ],
+)
+def test_an_earlier_answer_that_shows_a_tag_is_whole(tiny, answer):
+    assert answer in tiny.apply_template([user("A"), assistant(answer), user("B")]).text
+
+
+def reading(*ids):
+    calls = [
+        {"id": i, "function": {"name": "read", "arguments": {"path": f"{i}.txt"}}} for i in ids
+    ]
+    return {"role": "assistant", "tool_calls": calls}
+
+
+def result(call_id):
+    return {"role": "tool", "tool_call_id": call_id, "content": f"Text of {call_id}"}
+
+
+def test_results_stand_in_the_order_of_their_calls(engine):
+    prompts = [
+        engine.apply_template([user("Go."), reading(*"abc"), *map(result, order)]).text
+        for order in ("abc", "cab")
+    ]
+    assert prompts[0] == prompts[1] and "In reply to" not in prompts[0]
+
+
+@pytest.mark.parametrize(
+    "history",
+    [[reading("a", "b"), result("b")], [reading("b"), user("And?"), reading("a"), result("b")]],
+)
+def test_a_result_that_cannot_stand_in_its_calls_place_names_it(engine, history):
+    prompt = engine.apply_template([user("Go."), *history]).text
+    assert re.search(r'In reply to .*read {"path": "b.txt"}:\nText of b', prompt)
+
+
+def test_two_tools_with_one_name_are_refused_unless_they_are_the_same(tiny):
+    assert tiny.apply_template([TASK], [WEATHER] * 2) == tiny.apply_template([TASK], [WEATHER])
+    with pytest.raises(InvalidOptionError, match="Two tools are named 'weather'"):
+        tiny.apply_template([TASK], [WEATHER, {"function": {"name": "weather"}}])
+
+
+@pytest.mark.parametrize(
+    "right", ["args_value | tojson", "tool | tojson", "tool_call.arguments|items"]
+)
+def test_a_typo_in_a_template_is_an_error_and_rewrites_nothing(tiny, right):
+    call = {"id": "c1", "function": {"name": "weather", "arguments": {"days": [1]}}}
+    history = [user("Go."), {"role": "assistant", "tool_calls": [call]}, RESULT]
+    template = tiny.chat_template.replace(right, right[:-1])
+    with (
+        load(chat_template=template) as engine,
+        pytest.raises(InvalidOptionError, match=r"'(tojso|item)'"),
+    ):
+        engine.apply_template(history, [WEATHER])
+
+
+def test_a_template_with_no_place_for_something_shows_it_elsewhere_or_warns():
+    with load(chat_template=STRICT) as engine:
+        prompt = engine.apply_template([TASK, user("One.") | {"name": "Ann"}])
+    assert "Tidy up." in prompt.text and "name" in prompt.warnings[0]

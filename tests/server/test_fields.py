@@ -7,7 +7,7 @@ import pytest
 from pydantic import ValidationError
 
 from pyllmtp import InvalidOptionError
-from pyllmtp.notices import Notices
+from pyllmtp.notices import Notices, ReplyWarnings
 from pyllmtp.server.requests.anthropic import MessagesBody
 from pyllmtp.server.requests.llama import CompletionBody
 from pyllmtp.server.requests.openai import ChatBody, TextBody
@@ -39,9 +39,8 @@ def http(engine):
 
 
 def prompt_of(engine, kind, body):
-    job = kind.model_validate(body, context=Notices()).job()
-    messages = job.engine_messages(engine, Notices())
-    return engine.apply_template(messages, job.tools, **job.request(engine, {})).text
+    job = kind.model_validate(body).job()
+    return engine.apply_template(job.engine_messages, job.tools, **job.request(engine, {})).text
 
 
 @pytest.mark.parametrize(("path", "sdk_type"), REQUESTS)
@@ -50,7 +49,7 @@ def test_every_field_of_the_sdks_is_known(path, sdk_type, caplog):
     for name, hint in fields_of(sdk_type).items():
         for value in examples(hint):
             try:
-                kind.model_validate(least | {name: value}, context=notices)
+                kind.model_validate(least | {name: value}, context=ReplyWarnings(notices))
             except ValidationError as error:
                 if "is not supported. " not in str(error):
                     complaints.add(f"{name}: {error.errors()[-1]['loc']} {value!r:.200}")
@@ -83,7 +82,7 @@ def test_every_field_of_llama_servers_manual_is_known():
         given = BODIES.get(route, (None, {"prompt": "Hi"}))[1]
         left = kind._in_our_words(dict.fromkeys(names) | given | {"extra_params": {}})
         assert len(names) > 3
-        assert left.keys() <= {*kind.model_fields, *kind.ignored, *kind.refused}
+        assert left.keys() <= {*kind.model_fields, *kind.ignored, *kind.unheeded, *kind.refused}
 
 
 def test_an_ignored_field_is_logged_once_and_a_refused_one_says_why(http, caplog):
@@ -178,3 +177,74 @@ def test_a_body_with_too_many_values_is_refused(http):
     )
     text = {"messages": [user("{[," * 200_000)]}
     assert http.post("/v1/messages/count_tokens", json=text).json()["input_tokens"] > 100_000
+
+
+IMAGE = {"type": "image_url", "image_url": {"url": data_url(b"x")}}
+OLD_IMAGE = {
+    "/v1/chat/completions": {"messages": [user([IMAGE]), user("Hi")]},
+    "/v1/responses": {
+        "input": [user([{"type": "input_image", "image_url": data_url(b"x")}]), user("Hi")]
+    },
+    "/v1/messages": {
+        "messages": [
+            user([{"type": "image", "source": {"type": "base64", "data": "eA=="}}]),
+            user("Hi"),
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", OLD_IMAGE)
+def test_a_new_image_with_no_projector_is_refused_and_the_reply_tells_of_an_old_one(
+    http, path, stream
+):
+    ((field, history),) = OLD_IMAGE[path].items()
+    refused = http.post(path, json={field: history[:1], "stream": stream})
+    assert refused.status_code == 400 and "no projector" in refused.text
+    reply = http.post(path, json={field: history, "stream": stream, "novel": 1}).raise_for_status()
+    assert re.search(r'"warnings": ?\["Ignoring the unknown field .novel.*no projector', reply.text)
+    assert "warnings" not in http.post(path, json={field: history[1:], "stream": stream}).text
+
+
+def test_a_part_of_a_providers_own_is_refused_while_new_and_is_then_shown_whole(http):
+    part = {"type": "web_page", "body": (text := "word " * 1500)}
+    assert http.post("/apply-template", json={"messages": [user([part])]}).status_code == 400
+    reply = http.post("/apply-template", json={"messages": [user([part]), user("Hi")]}).json()
+    assert text in reply["prompt"] and "web_page" in reply["warnings"][0]
+
+
+SEVEN, ANY_OBJECT = {"const": 7}, {"response_format": {"type": "json_object"}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        ANY_OBJECT | {"json_schema": SEVEN},
+        ANY_OBJECT | {"guided_json": SEVEN},
+        {"response_format": {"type": "json_schema", "json_schema": SEVEN}},
+        {"response_format": {"type": "json_object", "schema": SEVEN}, "json_schema": SEVEN},
+    ],
+    ids=str,
+)
+def test_a_schema_binds_wherever_it_is_given(http, fields):
+    assert (
+        http.post("/v1/completions", json={"prompt": "Hi"} | fields).json()["choices"][0]["text"]
+        == "7"
+    )
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"json_schema": SEVEN, "guided_json": {"const": 8}},
+        {"json_schema": SEVEN, "response_format": {"type": "json_schema", "schema": {"const": 8}}},
+        {"grammar": 'root ::= "a"', "guided_regex": "b"},
+        {"guided_choice": ["a"], "guided_regex": "b"},
+        {"tools": [{"name": "f"}, {"name": "f", "description": "Another."}]},
+    ],
+    ids=str,
+)
+def test_neither_of_two_things_that_conflict_is_dropped(http, fields):
+    reply = http.post("/v1/chat/completions", json={"messages": [user("Hi")]} | fields)
+    assert reply.status_code == 400 and re.search("two different|Two tools", reply.text)
