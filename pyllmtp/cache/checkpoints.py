@@ -19,6 +19,7 @@ _UNNOTICED_SECONDS = 0.05
 _MIN_GAP = MIN_BATCH  # tokens between checkpoints
 _PROMPT_INTERVAL, _ANSWER_INTERVAL = 8192, 128  # the fewest tokens between periodic checkpoints
 _MAX_NEAR_THE_END = 12
+_LONG_TEXT, _QUESTION = 1024, 256  # tokens; a prompt often ends in a question about a text
 _STOP_STRING_CHECKPOINTS = 4
 
 
@@ -68,6 +69,9 @@ class CheckpointSchedule:
         # Without these the next turn would prefill this one again, so they are saved at any cost.
         positions = {*(layout.generation_prompt_starts or [last]), *self._saved_in_prompt} - {0}
         self._add(positions, [self._n_common], len(positions) + 1)
+        text_start = max([self._start, *(p for p in layout.turn_starts if p < last - _QUESTION)])
+        if last - text_start >= _LONG_TEXT:
+            self._add(positions, [last - _QUESTION], len(positions) + 1)
 
         def affordable(seconds: float) -> float:
             return seconds / cost if cost else self._max_checkpoints

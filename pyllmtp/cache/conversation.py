@@ -1,8 +1,9 @@
 """One entry of the prefix cache: some tokens, and the states from which the model can resume."""
 
+import hashlib
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,21 @@ TokenKey = NDArray[np.int32]  # token ids, with each image's signature in its pl
 
 COPY_SPEEDUP = 32  # copying a token's state is at least this many times faster than prefilling it
 _RECENT_CHECKPOINTS = 8  # this many are kept, however close together they are
+
+
+class Scope(NamedTuple):
+    """Requests share cached work only within one of these."""
+
+    salt: str = ""  # a hash, since it is saved
+    adapter_scales: tuple[float, ...] = ()  # empty for the engine's own
+
+    @classmethod
+    def of(cls, cache_salt: str | None, adapter_scales: tuple[float, ...]) -> Self:
+        data = (cache_salt or "").encode(errors="surrogatepass")
+        return cls(hashlib.sha256(data).hexdigest() if data else "", adapter_scales)
+
+
+UNSCOPED = Scope()
 
 
 @dataclass(eq=False)
@@ -28,6 +44,8 @@ class Conversation:
     # Where the answer's turn opens. A template may rewrite what follows in the next turn.
     answer_start: int = 0
     last_used: float = field(default_factory=time.time)
+    scope: Scope = UNSCOPED
+    stays_in_memory: bool = False  # it is never written to the cache folder
 
     @property
     def arrays(self) -> list[NDArray[Any]]:
@@ -38,8 +56,8 @@ class Conversation:
     def n_bytes(self) -> int:
         return sum(array.nbytes for array in self.arrays)
 
-    def common_prefix_len(self, key: TokenKey) -> int:
-        size = min(len(key), len(self.key))
+    def common_prefix_len(self, key: TokenKey, scope: Scope) -> int:
+        size = min(len(key), len(self.key)) if scope == self.scope else 0
         differences = np.flatnonzero(key[:size] != self.key[:size])
         return int(differences[0]) if len(differences) else size
 
@@ -53,16 +71,18 @@ class Conversation:
         """True if the whole state is exactly the state after `position` tokens."""
         return self.intact and position == len(self.key)
 
-    def is_continued_by(self, key: TokenKey) -> bool:
+    def is_continued_by(self, key: TokenKey, scope: Scope) -> bool:
         """True if `key` is a later turn of this conversation, or a retry of its last turn."""
-        return self.common_prefix_len(key) >= min(len(self.key), max(1, self.answer_start))
+        return self.common_prefix_len(key, scope) >= min(len(self.key), max(1, self.answer_start))
 
     def replaces(self, older: "Conversation") -> bool:
         """True if `older` is an earlier turn of this conversation, and need not be kept."""
         if not self.intact or self.last_used < older.last_used:
             return False
-        is_cut_short = older.common_prefix_len(self.key) == len(self.key) < len(older.key)
-        return older.is_continued_by(self.key) and not is_cut_short
+        is_cut_short = (
+            older.common_prefix_len(self.key, self.scope) == len(self.key) < len(older.key)
+        )
+        return older.is_continued_by(self.key, self.scope) and not is_cut_short
 
     def touch(self, position: int) -> None:
         """Mark the checkpoint that serves `position` as the most recently used."""

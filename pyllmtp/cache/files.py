@@ -1,20 +1,22 @@
 """Session files: a zip of NumPy arrays, each with a checksum, and a JSON manifest among them."""
 
+import errno
 import json
 import os
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from pyllmtp.cache.conversation import Conversation
+from pyllmtp.cache.conversation import Conversation, Scope
 from pyllmtp.errors import SessionError
 from pyllmtp.files import replacing
 from pyllmtp.llama.context import State
 
-FORMAT, VERSION = "pyllmtp-session", 1
+FORMAT, VERSION = "pyllmtp-session", 2  # version 1 has no scope
 _GENERATION_PROMPT = 8  # tokens; assumed where a manifest has no "answer_start"
 
 
@@ -35,7 +37,7 @@ class Origin:
 
 
 def write_session(
-    path: Path,
+    path: Path | IO[bytes],
     origin: Origin,
     conversations: Iterable[Conversation],
     check_size: Callable[[int], None] = lambda n_bytes: None,
@@ -50,6 +52,9 @@ def write_session(
                 "answer_start": c.answer_start,
                 "settled": c.intact,
                 "checkpoints": [*c.checkpoints],
+                "salt": c.scope.salt,
+                "adapter_scales": c.scope.adapter_scales,
+                "stays_in_memory": c.stays_in_memory,
             }
         )
         arrays[f"{i}/tokens"] = c.key
@@ -58,25 +63,29 @@ def write_session(
     manifest = {"format": FORMAT, "version": VERSION, "origin": asdict(origin)}
     text = json.dumps(manifest | {"conversations": entries, "arrays": [*arrays]})
     try:
-        with replacing(path) as file:
+        with replacing(path) if isinstance(path, Path) else nullcontext(path) as file:
             np.savez(file, manifest=np.frombuffer(text.encode(), np.uint8), **arrays)
             check_size(file.tell())
     except (OSError, ValueError) as error:
+        if error.__context__ and not isinstance(error.__context__, Exception):
+            raise error.__context__ from None  # Ctrl-C, which leaves zipfile unable to close
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         raise SessionError(
-            f"Could not write {path}: {getattr(error, 'strerror', None) or error}. Free some "
-            "space, or choose another place. An earlier file of that name is unchanged."
+            f"Could not write {path}: {getattr(error, 'strerror', None) or error}. "
+            f"{'Free some space, or choose' if is_full else 'Choose'} another place. An earlier "
+            "file of that name is unchanged."
         ) from None
 
 
-def read_session(path: Path, origin: Origin, states: bool = True) -> list[Conversation]:
+def read_session(path: Path | IO[bytes], origin: Origin, states: bool = True) -> list[Conversation]:
     """Each conversation's state is left empty if `states` is false or its layout differs."""
     try:
-        file = path.open("rb")
+        opened = path.open("rb") if isinstance(path, Path) else nullcontext(path)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise SessionError(f"Cannot read {path}: {reason}. Give a saved session's path.") from None
     try:
-        with file, np.load(file, allow_pickle=False) as arrays:
+        with opened as file, np.load(file, allow_pickle=False) as arrays:
             manifest = json.loads(arrays["manifest"].tobytes())
             writer = _checked_origin(path, manifest, origin)
             readable = writer.layout == origin.layout
@@ -94,6 +103,8 @@ def read_session(path: Path, origin: Origin, states: bool = True) -> list[Conver
                     {int(place): state(f"{i}/{place}/") for place in entry["checkpoints"]},
                     state(f"{i}/end/"),
                     _answer_start(entry),
+                    scope=Scope(entry.get("salt", ""), (*entry.get("adapter_scales", ()),)),
+                    stays_in_memory=entry.get("stays_in_memory", False),
                 )
                 for i, entry in enumerate(manifest["conversations"])
                 if states or readable
@@ -120,7 +131,7 @@ def _answer_start(entry: dict[str, Any]) -> int:
     return int(entry.get("answer_start", max(length - _GENERATION_PROMPT, length // 2)))
 
 
-def _checked_origin(path: Path, manifest: dict[str, Any], ours: Origin) -> Origin:
+def _checked_origin(path: object, manifest: dict[str, Any], ours: Origin) -> Origin:
     if manifest["format"] != FORMAT:
         raise ValueError(manifest["format"])
     if manifest["version"] > VERSION:

@@ -6,12 +6,12 @@ A file that cannot be read or written is logged, and never fails a request.
 import hashlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pyllmtp.cache.conversation import Conversation
+from pyllmtp.cache.conversation import UNSCOPED, Conversation
 from pyllmtp.cache.files import Origin, read_session, write_session
 from pyllmtp.errors import InvalidOptionError, SessionError
 from pyllmtp.files import remove_abandoned_parts
@@ -88,6 +88,17 @@ class Folder:
         self._enforce_budget()
         remove_abandoned_parts(self._path)
 
+    def erase(self, is_erased: Callable[[Conversation], bool]) -> None:
+        for path, entry in self._index.copy().items():
+            if is_erased(entry):
+                try:
+                    path.unlink(missing_ok=True)
+                except OSError as error:
+                    raise SessionError(
+                        f"Cannot erase {path}: {error.strerror}. Delete it."
+                    ) from None
+                self._index.pop(path, None)
+
     def _check_size(self, n_bytes: int) -> None:
         if n_bytes > self._budget:
             raise SessionError(
@@ -108,7 +119,8 @@ class Folder:
             path.unlink()
 
     def _file_of(self, conversation: Conversation) -> Path:
-        return self._path / f"{self._prefix}-{_digest(conversation.key.tobytes())}.session"
+        scope = b"" if conversation.scope == UNSCOPED else repr((*conversation.scope,)).encode()
+        return self._path / f"{self._prefix}-{_digest(scope + conversation.key.tobytes())}.session"
 
     def _files(self) -> list[tuple[Path, os.stat_result]]:
         """The most recently used first. Another process may delete any of them at any time."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pyllmtp.cache.checkpoint_costs import CheckpointCosts
 from pyllmtp.cache.checkpoints import CheckpointPlan, CheckpointSchedule, PromptLayout
-from pyllmtp.cache.conversation import COPY_SPEEDUP, Conversation, TokenKey
+from pyllmtp.cache.conversation import COPY_SPEEDUP, UNSCOPED, Conversation, Scope, TokenKey
 from pyllmtp.cache.folder import Folder
 from pyllmtp.cache.slots import SlotMemory
 from pyllmtp.cache.writer import FolderWriter, idle_seconds_before_writing
@@ -77,23 +77,25 @@ class PrefixCache:
         reuse: bool = True,
         slot: int | None = None,
         n_reserved: int = 0,
+        scope: Scope = UNSCOPED,
+        stays_in_memory: bool = False,
     ) -> CacheMatch:
         """Take a free slot, and load as long a prefix of `key` into it as is cached anywhere.
 
         `n_reserved` is the number of cells that the busy slots need.
         """
         key = key if reuse else key[:0]
-        source = self._best_source(key)
+        source = self._best_source(key, scope)
         if slot is None and source:
             slot = self._slot_of(source)
         if slot is None or slot in self._busy:
             slot = min(self._in_slot.keys() - self._busy.keys(), key=self._cost_of_taking)
-        if source in self._stored and source.is_continued_by(key):
+        if source in self._stored and source.is_continued_by(key, scope):
             self._stored.remove(source)
             self._earlier_turns[slot] = source
         try:
-            found = self._load_into(slot, source, key, n_reserved)
-            can_truncate, n_common = self._memory.can_truncate, found.common_prefix_len(key)
+            found = self._load_into(slot, source, key, scope, n_reserved)
+            can_truncate, n_common = self._memory.can_truncate, found.common_prefix_len(key, scope)
             position = found.resume_position(n_common, can_truncate)
             if position and not can_truncate and not found.ends_at(position):
                 self._memory.restore(slot, found.checkpoints[position], whole=False)
@@ -103,7 +105,12 @@ class PrefixCache:
             raise
         kept = {p: state for p, state in found.checkpoints.items() if p <= position}
         entry = self._in_slot[slot] = Conversation(
-            key[:position], layout.length, checkpoints=kept, answer_start=layout.answer_start
+            key[:position],
+            layout.length,
+            checkpoints=kept,
+            answer_start=layout.answer_start,
+            scope=scope,
+            stays_in_memory=stays_in_memory,
         )
 
         self._busy[slot] = None
@@ -163,14 +170,20 @@ class PrefixCache:
                 n_reserved += n_cells
             else:
                 self._store(slot)
-                self.erase(slot)
+                self._empty(slot)
 
     def erase(self, slot: int) -> int:
-        """Empty an idle slot. Returns the number of tokens that it held."""
-        n_tokens, self._in_slot[slot] = self.n_tokens_in(slot), Conversation()
-        self._write_times.pop(slot, None)
-        self._memory.truncate(slot, 0)
-        return n_tokens
+        """Forget an idle slot's conversation, on the disk too. Returns its number of tokens."""
+        held = self._in_slot[slot]
+
+        def is_part_of_it(other: Conversation) -> bool:
+            return len(held.key) > 0 and other.is_continued_by(held.key, held.scope)
+
+        self._empty(slot)
+        self._stored = [other for other in self._stored if not is_part_of_it(other)]
+        if self._writer:
+            self._writer.erase(is_part_of_it)
+        return len(held.key)
 
     def n_tokens_in(self, slot: int) -> int:
         return len(self._in_slot[slot].key)
@@ -187,7 +200,7 @@ class PrefixCache:
         slot = min(self._in_slot, key=self._cost_of_taking) if slot is None else slot
         if not conversation.state:
             return False
-        found = self._load_into(slot, conversation, conversation.key)
+        found = self._load_into(slot, conversation, conversation.key, conversation.scope)
         if not len(found.key):
             return False
         del self._in_slot[slot]
@@ -218,6 +231,11 @@ class PrefixCache:
     def _in_memory(self) -> list[Conversation]:
         return [*self._in_slot.values(), *self._stored]
 
+    def _empty(self, slot: int) -> None:
+        self._in_slot[slot] = Conversation()
+        self._write_times.pop(slot, None)
+        self._memory.truncate(slot, 0)
+
     def _n_cells(self, conversation: Conversation) -> int:
         """An upper bound. After an image or an error there can be more cells than tokens."""
         is_known = conversation.intact and conversation.key[1:].min(initial=0) >= 0
@@ -226,13 +244,13 @@ class PrefixCache:
     def _slot_of(self, conversation: Conversation) -> int | None:
         return next((slot for slot, held in self._in_slot.items() if held is conversation), None)
 
-    def _best_source(self, key: TokenKey) -> Conversation | None:
+    def _best_source(self, key: TokenKey, scope: Scope) -> Conversation | None:
         """The conversation that saves the most prefill, after the cost of copying it."""
         idle = [held for slot, held in self._in_slot.items() if slot not in self._busy]
 
         def tokens_saved(conversation: Conversation) -> int:
-            n_common = conversation.common_prefix_len(key)
-            in_place = conversation in idle and conversation.is_continued_by(key)
+            n_common = conversation.common_prefix_len(key, scope)
+            in_place = conversation in idle and conversation.is_continued_by(key, scope)
             copy_cost = 0 if in_place else len(conversation.key) // COPY_SPEEDUP
             return conversation.resume_position(n_common, self._memory.can_truncate) - copy_cost
 
@@ -248,14 +266,19 @@ class PrefixCache:
         return isolated, occupied, list(self._in_slot).index(slot) if occupied else slot
 
     def _load_into(
-        self, slot: int, source: Conversation | None, key: TokenKey, n_reserved: int = 0
+        self,
+        slot: int,
+        source: Conversation | None,
+        key: TokenKey,
+        scope: Scope,
+        n_reserved: int = 0,
     ) -> Conversation:
         """Restore `source` into the slot, for the prompt `key`. Returns what the slot then holds.
 
         The slot's old conversation is stored first, unless the prompt continues it.
         """
         old = self._in_slot[slot]
-        if not self._can_overwrite(slot, key):
+        if not self._can_overwrite(slot, key, scope):
             self._store(slot)
         self._write_times.pop(slot, None)
         if source and source is not old and not source.state:
@@ -284,13 +307,13 @@ class PrefixCache:
         except DecodeError:  # its device has failed, but the tokens can be prefilled again
             return replace(self._in_slot[slot], checkpoints={})
 
-    def _can_overwrite(self, slot: int, key: TokenKey) -> bool:
+    def _can_overwrite(self, slot: int, key: TokenKey, scope: Scope) -> bool:
         """True if the prompt `key` may take the slot without a copy of what is there."""
         old = self._in_slot[slot]
-        if old.is_continued_by(key):
+        if old.is_continued_by(key, scope):
             return True
         # A copy is of no use if all that differs is quicker to prefill again than it is to restore.
-        n_lost = len(old.key) - old.common_prefix_len(key)
+        n_lost = len(old.key) - old.common_prefix_len(key, scope)
         is_useless = not self._writer and n_lost <= len(old.key) // COPY_SPEEDUP
         return is_useless and self._memory.size(slot) > _SLOW_COPY_BYTES
 
@@ -313,7 +336,7 @@ class PrefixCache:
     def _drop_earlier_turns_of(self, conversation: Conversation) -> None:
         for old in [old for old in self._stored if conversation.replaces(old)]:
             self._stored.remove(old)
-            if self._writer:
+            if self._writer and not conversation.stays_in_memory:
                 self._writer.cancel(old)
 
     def _settle_earlier_turn(self, slot: int) -> None:
@@ -348,7 +371,9 @@ class PrefixCache:
 
     def _write_slot(self, slot: int) -> None:
         held = self._in_slot[slot]
-        if not self._writer or not len(held.key) or self._writer.folder.touch(held):
+        if not self._writer or not len(held.key) or held.stays_in_memory:
+            return
+        if self._writer.folder.touch(held):
             return
         try:
             self._writer.write_now(self._copy(slot))

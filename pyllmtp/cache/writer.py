@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from time import monotonic
 
@@ -57,6 +58,14 @@ class FolderWriter:
             self._due_times.pop(conversation, None)
             self._changed.notify_all()
 
+    def erase(self, is_erased: Callable[[Conversation], bool]) -> None:
+        """From the disk, and from what is still to be written."""
+        with self._lock():
+            self._due_times = {c: due for c, due in self._due_times.items() if not is_erased(c)}
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not (self._current and is_erased(self._current)))
+        self.folder.erase(is_erased)
+
     def write_all_now(self) -> None:
         with self._lock():
             self._due_times = dict.fromkeys(self._due_times, _NOW)
@@ -79,6 +88,8 @@ class FolderWriter:
         return self._changed
 
     def _schedule(self, conversation: Conversation, due_time: float) -> None:
+        if conversation.stays_in_memory:
+            return
         with self._lock():
             self._due_times[conversation] = due_time
             self._changed.notify_all()

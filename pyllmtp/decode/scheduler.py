@@ -143,7 +143,15 @@ class Scheduler:
             self._cache.update(other.slot, other.key(other.n_computed))
         reuse = request.cache_prompt or sequence.was_preempted
         key, n_reserved = sequence.key(len(sequence.tokens) - 1), _n_cells(self._running)
-        match = self._cache.admit(key, request.layout, reuse, request.slot, n_reserved)
+        match = self._cache.admit(
+            key,
+            request.layout,
+            reuse,
+            request.slot,
+            n_reserved,
+            request.cache_scope,
+            not request.cache_prompt,
+        )
         self._waiting.remove(sequence)
         self._running.append(sequence)
         sequence.take_slot(match.slot, match.n_cached, match.checkpoints)

@@ -22,6 +22,7 @@ class _Request:
     sampler: Sampler
     prompt: Sequence[int] = ()
     prediction: Sequence[int] = ()
+    cache_scope: object = None
     cache_prompt: bool = True
     n_max: int = _N_STEPS
 

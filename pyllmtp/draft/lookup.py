@@ -34,6 +34,7 @@ class LookupSource(DraftSource):
     def __init__(self, model: Model, n_slots: int) -> None:
         self._model, self._n_slots = model, n_slots
         self._indexes: dict[int, Lookup] = defaultdict(Lookup)
+        self._scopes: dict[int, object] = {}  # by slot, of the requests whose text is indexed
         self._tokenize = lru_cache(_REMEMBERED_BLOCKS)(lambda t: model.tokenize(t, False, False))
 
     def propose(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
@@ -45,7 +46,9 @@ class LookupSource(DraftSource):
         yield [draft_of(self._indexes[sequence.slot].find(limit, draft))]
 
     def begin(self, sequence: SequenceView) -> None:
-        if not sequence.request.cache_prompt:
+        scope = sequence.request.cache_scope
+        if not sequence.request.cache_prompt or self._scopes.get(sequence.slot) != scope:
+            self._scopes[sequence.slot] = scope
             self._indexes.pop(sequence.slot, None)
             self._tokenize.cache_clear()
         index, tokens = self._indexes[sequence.slot], list(sequence.tokens)

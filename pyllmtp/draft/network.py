@@ -60,6 +60,8 @@ class NetworkSource(DraftSource):
 class SteppingSource(NetworkSource):
     """Drafts one token in each forward pass."""
 
+    _scope: object = None  # of the last request
+
     def __init__(self, lm_head: DraftLMHead, info: NetworkInfo) -> None:
         super().__init__(lm_head.context, info)
         self._lm_head = lm_head
@@ -71,7 +73,11 @@ class SteppingSource(NetworkSource):
     def begin(self, sequence: SequenceView) -> None:
         if vocabulary := self._lm_head.vocabulary:
             # All slots share the vocabulary, so it stays if other requests may be using it.
-            if not sequence.request.cache_prompt and self.context.n_slots == 1:
+            request, earlier_scope = sequence.request, self._scope
+            self._scope = request.cache_scope
+            if self.context.n_slots == 1 and (
+                not request.cache_prompt or self._scope != earlier_scope
+            ):
                 vocabulary.forget()
             vocabulary.learn(sequence.tokens)
 

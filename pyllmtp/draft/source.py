@@ -35,6 +35,10 @@ class RequestView(Protocol):
         """If false, forget what earlier requests taught."""
 
     @property
+    def cache_scope(self) -> object:
+        """Forget what requests with another one taught, since acceptance would reveal it."""
+
+    @property
     def n_max(self) -> int:
         """The longest draft that the request allows. With 0 it never drafts."""
 
