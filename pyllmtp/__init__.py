@@ -13,6 +13,7 @@ from pyllmtp.errors import (
     ProfileWarning,
     PyllmtpError,
     SessionError,
+    UnsatisfiableError,
     UnsupportedError,
 )
 from pyllmtp.results import Chunk, Completion, RenderedChat, Slot, Stats, TokenLogprob, ToolCall
@@ -49,6 +50,7 @@ __all__ = [
     "Stats",
     "TokenLogprob",
     "ToolCall",
+    "UnsatisfiableError",
     "UnsupportedError",
     "__version__",
 ]

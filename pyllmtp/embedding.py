@@ -6,21 +6,23 @@ from functools import partial
 
 import numpy as np
 
+from pyllmtp.cancellation import raise_if_cancelled
 from pyllmtp.chat.length import LengthLimit
 from pyllmtp.decode.engine_loop import EngineLoop
 from pyllmtp.errors import ContextOverflowError, InvalidOptionError, UnsupportedError
-from pyllmtp.inputs import InputProcessor
+from pyllmtp.inputs import InputProcessor, PromptInput
 from pyllmtp.llama import Floats
 from pyllmtp.llama.embedder import Embedder
 
-Texts = str | Iterable[str | Iterable[int]]
+Texts = str | Iterable[PromptInput]
+Scales = Iterable[float] | None
 # Attention costs the square of a batch's length, even between texts that do not see each other.
 _BATCH_TOKENS = 256
 _INT16_RANGE = 32760  # llama.cpp's scale for the largest value
 
 
 class Embeddings:
-    """Runs on callers' threads. Each batch goes to the engine thread, between two of its steps."""
+    """Runs on callers' threads. Each pass goes to the engine thread, between two of its steps."""
 
     def __init__(
         self, embedder: Embedder, loop: EngineLoop, inputs: InputProcessor, rerank_template: str
@@ -29,22 +31,22 @@ class Embeddings:
         self._inputs, self._rerank_template = inputs, rerank_template
         self._limit = LengthLimit(self._model, embedder.n_ctx + 1)
 
-    def pooled(self, texts: Texts, normalize: int) -> Floats:
+    def pooled(self, texts: Texts, normalize: int, lora_scales: Scales) -> Floats:
         if self._embedder.pooling == "none":
             raise UnsupportedError(
                 "The model gives an embedding for each token. For one for each text, set pooling "
                 "(--pooling) to mean, cls or last."
             )
         no_rows = np.zeros((0, self._embedder.width), np.float32)
-        return normalized(np.concatenate([no_rows, *self.rows(texts)]), normalize)
+        return normalized(np.concatenate([no_rows, *self.rows(texts, lora_scales)]), normalize)
 
-    def rows(self, texts: Texts) -> list[Floats]:
+    def rows(self, texts: Texts, lora_scales: Scales) -> list[Floats]:
         if not isinstance(texts, Iterable) or isinstance(texts, bytes):
             raise InvalidOptionError(f"Give a list of texts, not {texts!r:.60}.")
         with self._loop.using_model():
             sequences = [self.prompt(t) for t in ([texts] if isinstance(texts, str) else texts)]
-        calls = (partial(self._embedder.embed, batch) for batch in self._batches(sequences))
-        return [rows for call in calls for rows in self._loop.call(call)]
+        scales = self._inputs.adapter_scales(lora_scales)
+        return [rows for batch in self._batches(sequences) for rows in self._embed(batch, scales)]
 
     def rerank_prompt(self, query: str, document: str) -> list[int]:
         if self._embedder.pooling != "rank":
@@ -53,6 +55,7 @@ class Embeddings:
             )
         if not (isinstance(query, str) and isinstance(document, str)):
             raise InvalidOptionError("The query and each document must be text.")
+        raise_if_cancelled()
         model, texts = self._model, {"{query}": query, "{document}": document}
         with self._loop.using_model():
             self._limit.check_text(query + document)
@@ -66,12 +69,9 @@ class Embeddings:
             first, second = (model.tokenize(text, False, False) for text in texts.values())
             return [*model.start, *first, *end, *sep * model.adds_sep, *second, *end]
 
-    def prompt(self, text: str | Iterable[int]) -> list[int]:
-        if isinstance(text, str):
-            self._limit.check_text(text)
-            tokens = self._model.tokenize(text, True, True)
-        else:
-            tokens = self._inputs.token_ids(text)
+    def prompt(self, text: PromptInput) -> list[int]:
+        raise_if_cancelled()
+        tokens = self._inputs.tokens(text, self._limit)
         if not tokens:
             raise InvalidOptionError("A text to embed is empty. Give at least one token.")
         if len(tokens) > (most := self._embedder.n_ctx):
@@ -82,6 +82,15 @@ class Embeddings:
                 most,
             )
         return tokens
+
+    def _embed(self, batch: list[list[int]], scales: tuple[float, ...]) -> list[Floats]:
+        embedder, results = self._embedder, []
+        passes = embedder.passes(batch)
+        with embedder.lock:
+            for spans in passes:
+                raise_if_cancelled()
+                results.append(self._loop.call(partial(embedder.run, spans, scales)))
+        return embedder.joined(passes, results)
 
     def _batches(self, sequences: list[list[int]]) -> Iterator[list[list[int]]]:
         embedder, batch, size = self._embedder, list[list[int]](), 0

@@ -1,19 +1,20 @@
 """The public class. It loads a model, and passes requests to the engine thread."""
 
-import asyncio
 import os
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from time import monotonic
-from typing import Any, Never, Self, Unpack
+from typing import IO, Any, Never, Self, Unpack, cast
 
 from tqdm import tqdm
 
 from pyllmtp.cache.files import read_session, session_path, write_session
+from pyllmtp.cancellation import in_thread, raise_if_cancelled
 from pyllmtp.chat.infill import ExtraFiles
 from pyllmtp.chat.messages import Message
 from pyllmtp.chat.prompt import Tools
@@ -21,9 +22,9 @@ from pyllmtp.chat.template import template_source
 from pyllmtp.decode.engine_loop import AsyncStream
 from pyllmtp.decode.output import OutputQueue
 from pyllmtp.decode.request import Request
-from pyllmtp.embedding import Embeddings, Texts
+from pyllmtp.embedding import Embeddings, Scales, Texts
 from pyllmtp.errors import InvalidOptionError, PlacementWarning, UnsupportedError
-from pyllmtp.inputs import InputProcessor
+from pyllmtp.inputs import InputProcessor, PromptInput
 from pyllmtp.llama import Floats, flush_log
 from pyllmtp.load.assembly import create_cache, session_origin, start_loop
 from pyllmtp.load.attempts import load_what_works
@@ -35,8 +36,8 @@ from pyllmtp.load.resources import Resources, load_resources
 from pyllmtp.options import ChatOptions, EngineOptions, RequestOptions, resolve
 from pyllmtp.results import Chunk, Completion, RenderedChat, Slot
 
-PromptInput = str | Iterable[int]
 Messages = Iterable[Message]
+SessionFile = str | os.PathLike[str] | IO[bytes]
 
 
 class Engine:
@@ -132,24 +133,25 @@ class Engine:
         with self._loop.using_model():
             return self._inputs.infill_prompt(prefix, suffix, extra, room)
 
-    def embed(self, texts: Texts, *, normalize: int = 2) -> Floats:
+    def embed(self, texts: Texts, *, normalize: int = 2, lora_scales: Scales = None) -> Floats:
         """A row for each text or list of token ids. `normalize` is a p-norm, or -1 for none."""
-        return self._embeddings().pooled(texts, normalize)
+        return self._embeddings().pooled(texts, normalize, lora_scales)
 
-    def embed_tokens(self, texts: Texts) -> list[Floats]:
+    def embed_tokens(self, texts: Texts, *, lora_scales: Scales = None) -> list[Floats]:
         """With `pooling="none"`: for each text, a row for each token."""
-        return self._embeddings().rows(texts)
+        return self._embeddings().rows(texts, lora_scales)
 
     def embedding_prompt(self, text: PromptInput) -> list[int]:
         """The tokens that `embed` would read. It raises if they are too many."""
         with self._loop.using_model():
             return self._embeddings().prompt(text)
 
-    def rerank(self, query: str, documents: Iterable[str]) -> Floats:
+    def rerank(self, query: str, documents: Iterable[str], *, lora_scales: Scales = None) -> Floats:
         """A score for each document, in their order. A higher one is more relevant."""
         if isinstance(documents, str) or not isinstance(documents, Iterable):
             raise InvalidOptionError("rerank takes a list of documents.")
-        return self.embed([self.rerank_prompt(query, d) for d in documents], normalize=-1)[:, 0]
+        prompts = [self.rerank_prompt(query, document) for document in documents]
+        return self.embed(prompts, normalize=-1, lora_scales=lora_scales)[:, 0]
 
     def rerank_prompt(self, query: str, document: str) -> list[int]:
         return self._embeddings().rerank_prompt(query, document)
@@ -198,7 +200,7 @@ class Engine:
             prompt = self._inputs.prompt_builder.prompt(
                 messages, tools, resolve(ChatOptions, request)
             )
-        return RenderedChat(prompt.text, prompt.tokens, prompt.cells)
+        return RenderedChat(prompt.text, prompt.tokens, prompt.cells, prompt.warnings)
 
     @property
     def chat_template(self) -> str:
@@ -246,20 +248,20 @@ class Engine:
         return self._loop.slots()
 
     def erase_slot(self, slot: int) -> int:
-        """Forget the conversation in a slot. Returns its number of tokens."""
+        """Forget the conversation in a slot, in `cache_dir` too. Returns its number of tokens."""
         self._inputs.checked_slot(slot)
         return self._loop.call_between_requests(partial(self._cache.erase, slot))
 
-    def save_session(self, path: str | os.PathLike[str], *, slot: int | None = None) -> None:
+    def save_session(self, path: SessionFile, *, slot: int | None = None) -> None:
         """Write the conversations of the prefix cache, or that of one slot, to a file."""
         with self._loop.using_model():
             export = partial(self._cache.export, self._inputs.checked_slot(slot))
-        write_session(session_path(path), self._origin, self._loop.call_between_requests(export))
+        write_session(_session_file(path), self._origin, self._loop.call_between_requests(export))
 
-    def load_session(self, path: str | os.PathLike[str], *, slot: int | None = None) -> None:
+    def load_session(self, path: SessionFile, *, slot: int | None = None) -> None:
         """Add a file's conversations to the prefix cache, prefilling them again if need be."""
         self.check_health()
-        for conversation in read_session(session_path(path), self._origin):
+        for conversation in read_session(_session_file(path), self._origin):
             adopt = partial(self._cache.adopt, conversation, self._inputs.checked_slot(slot))
             if len(conversation.key) <= self.n_ctx and self._loop.call_between_requests(adopt):
                 continue
@@ -324,6 +326,7 @@ class Engine:
 
     def _prepared(self, make_request: Callable[[], Request]) -> Request:
         arrival_time = monotonic()
+        raise_if_cancelled()
         self.check_health()
         with self._loop.using_model():
             return replace(make_request(), arrival_time=arrival_time)
@@ -344,6 +347,7 @@ class Engine:
         with self._bar("Reading", n_to_prefill, unit="token") as bar:
 
             def show_progress() -> None:
+                raise_if_cancelled()
                 if (n_prefilled := output.progress.n_prefilled) < n_to_prefill:
                     bar.update(n_prefilled - bar.n)
                 else:
@@ -351,11 +355,13 @@ class Engine:
 
             chunks = self._loop.read(output, show_progress)
             first = next(chunks)
-        yield first
-        yield from chunks
+        for chunk in chain([first], chunks):
+            if request.check:
+                request.check(chunk)
+            yield chunk
 
     async def _complete_async(self, make_request: Callable[[], Request]) -> Completion:
-        request = await asyncio.to_thread(make_request)
+        request = await in_thread(make_request)
         return Completion.of([chunk async for chunk in AsyncStream(self._loop, request)])
 
     def _bar(self, title: str, total: int, unit: str = "", bar_format: str = "") -> "tqdm[Never]":
@@ -368,3 +374,7 @@ class Engine:
             delay=0.5,
             leave=False,
         )
+
+
+def _session_file(given: SessionFile) -> Path | IO[bytes]:
+    return cast(IO[bytes], given) if hasattr(given, "seek") else session_path(given)

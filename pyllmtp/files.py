@@ -1,6 +1,6 @@
 """Reading the text files that people save, and writing ours so that a failure loses nothing."""
 
-import codecs
+import json
 import os
 import sys
 import tempfile
@@ -14,12 +14,6 @@ from pyllmtp.errors import InvalidOptionError
 
 _PART_PREFIX, _PART_SUFFIX = ".pyllmtp-", ".part"
 _ABANDONED_SECONDS = 600  # another process may still be writing a newer part
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which begins it
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_text(path: str) -> str:
@@ -34,7 +28,7 @@ def read_text(path: str) -> str:
 
 def decode_text(data: bytes, name: str) -> str:
     try:
-        text = data.decode(next((e for m, e in _MARKS.items() if data.startswith(m)), "utf-8-sig"))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise InvalidOptionError(
             f"{name} is not UTF-8 text (see byte {error.start}). Save it as UTF-8."

@@ -1,7 +1,6 @@
 """Turns a caller's prompt or messages into a `Request`. All bad input raises here."""
 
 import logging
-import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -10,26 +9,26 @@ from itertools import takewhile
 import numpy as np
 
 from pyllmtp.cache.checkpoints import PromptLayout
-from pyllmtp.cache.conversation import Conversation
+from pyllmtp.cache.conversation import Conversation, Scope
 from pyllmtp.chat.answer import ChatDetokenizer
 from pyllmtp.chat.answer_format import AnswerFormat
 from pyllmtp.chat.call_formats import answer_grammar
-from pyllmtp.chat.checks import CheckedDetokenizer
+from pyllmtp.chat.checks import AnswerCheck
 from pyllmtp.chat.infill import ExtraFiles, infill_prompt
 from pyllmtp.chat.length import LengthLimit
 from pyllmtp.chat.line_limits import LineLimits
 from pyllmtp.chat.messages import Message
-from pyllmtp.chat.prompt import PromptBuilder, TokenizedPrompt, Tools
-from pyllmtp.chat.stops import StopScope
+from pyllmtp.chat.prompt import PromptBuilder, TokenizedPrompt, Tools, answer_schema
+from pyllmtp.chat.sections import Sections, StopScope
 from pyllmtp.chat.text import TextDetokenizer
 from pyllmtp.decode.callbacks import Callbacks
 from pyllmtp.decode.request import Detokenizer, Request
-from pyllmtp.errors import InvalidOptionError, UnsupportedError
-from pyllmtp.grammar.limits import checked_grammar, checked_json
+from pyllmtp.errors import ContextOverflowError, InvalidOptionError, UnsupportedError
+from pyllmtp.grammar.limits import checked_grammar
+from pyllmtp.grammar.shapes import Schema
 from pyllmtp.llama.sampler import Rules, Sampler
 from pyllmtp.load.engine_files import EngineFiles
 from pyllmtp.load.resources import Resources
-from pyllmtp.notices import Notices
 from pyllmtp.options import CHAT_ONLY, ChatOptions, EngineOptions, RequestOptions, resolve
 
 logger = logging.getLogger("pyllmtp")
@@ -37,6 +36,13 @@ logger = logging.getLogger("pyllmtp")
 # A raw prompt may come from a client's own template. Assume that this many tokens open the answer.
 _RAW_GENERATION_PROMPT = 5
 _ROOM_FOR_A_CALL = 512  # tokens
+
+
+class MixedPrompt(list[int | str]):
+    """llama-server's form: token ids, and texts that are tokenized one by one."""
+
+
+PromptInput = str | Iterable[int] | MixedPrompt
 
 
 class InputProcessor:
@@ -51,7 +57,7 @@ class InputProcessor:
     ) -> None:
         self._template_source, self._only_embeds = template_source, files.model.only_embeds
         self._adapter_scales = tuple(scale for _, scale in files.adapters)
-        self._notices, defaults = Notices(), files.model.sampling_defaults
+        defaults = files.model.sampling_defaults
         self._model, self._vision = resources.model, resources.vision
         self._engine_options, self._defaults, self._n_ctx = options, defaults, resources.slot_size
         self._limit = LengthLimit(self._model, self._n_ctx)
@@ -61,16 +67,12 @@ class InputProcessor:
         uses_jinja = self._engine_options["jinja"]
         return PromptBuilder(self._model, self._template_source, self._vision, uses_jinja)
 
-    def text(self, prompt: str | Iterable[int], given: RequestOptions, streamed: bool) -> Request:
+    def text(self, prompt: PromptInput, given: RequestOptions, streamed: bool) -> Request:
         self._require_writer()
         options = resolve(RequestOptions, {**self._defaults, **given})
         if named := [name for name in CHAT_ONLY if options.get(name) not in (None, -1, {})]:
             raise InvalidOptionError(f"{named[0]} needs a chat template. Use chat().")
-        if isinstance(prompt, str):
-            self._limit.check_text(prompt)
-            tokens = self._model.tokenize(prompt, True, True) if prompt else []
-        else:
-            tokens = self.token_ids(prompt)
+        tokens = [] if isinstance(prompt, str) and not prompt else self.tokens(prompt, self._limit)
         prepared = TokenizedPrompt(tokens)
         if len(tokens) > 3 * _RAW_GENERATION_PROMPT:
             prepared.generation_prompt_start = len(tokens) - _RAW_GENERATION_PROMPT
@@ -87,13 +89,31 @@ class InputProcessor:
     def infill_prompt(
         self, prefix: str | list[str], suffix: str, extra: ExtraFiles, room: int
     ) -> list[int]:
-        """Other files are only context, so their start is cut if `room` would not be left."""
-        self._limit.check_text(f"{prefix}{suffix}")
+        """`room` is the most tokens that the answer may have."""
         suffix_first = self._engine_options["spm_infill"]
-        others, own = infill_prompt(self._model, prefix, suffix, extra, suffix_first)
-        if (excess := len(others) + len(own) + min(room, self._n_ctx // 4) - self._n_ctx) > 0:
-            self._notices.log("An infill's extra files were cut short to fit the context.")
-        return others[max(0, excess) :] + own
+        others, own = infill_prompt(self._model, prefix, suffix, extra, suffix_first, self._limit)
+        if others and (count := len(others) + len(own)) + min(room, self._n_ctx // 4) > self._n_ctx:
+            raise ContextOverflowError(
+                f"With its extra files the prompt has {count} tokens, which leaves the answer too "
+                f"little of a context of {self._n_ctx}. Send fewer files, or raise n_ctx.",
+                count,
+                self._n_ctx,
+            )
+        return others + own
+
+    def tokens(self, prompt: PromptInput, limit: LengthLimit) -> list[int]:
+        """It raises early if they are far too many."""
+        if isinstance(prompt, str):
+            limit.check_text(prompt)
+            return self._model.tokenize(prompt, True, True)
+        if not isinstance(prompt, MixedPrompt):
+            return self.token_ids(prompt)
+        limit.check_text("".join(part for part in prompt if isinstance(part, str)))
+        tokens: list[int] = []
+        for i, part in enumerate(prompt):
+            limit.check_count(len(tokens), "at least ")
+            tokens += self._model.tokenize(part, not i, True) if isinstance(part, str) else [part]
+        return self.token_ids(tokens)
 
     def checked_slot(self, slot: int | None) -> int | None:
         if slot is not None and slot not in range(n_slots := self._engine_options["n_parallel"]):
@@ -104,8 +124,11 @@ class InputProcessor:
         """A request that prefills a saved conversation, up to its first image or a full context."""
         key = conversation.key[: self._n_ctx - 2]
         text = list(takewhile(range(self._model.n_vocab).__contains__, key.tolist()))
-        # A prompt's last token is never prefilled, so add a dummy one.
-        request = self.text([*text, 0], {"max_tokens": 1, "n_max": 0, "id_slot": slot}, False)
+        salt, scales = conversation.scope
+        options: RequestOptions = {"max_tokens": 1, "n_max": 0, "id_slot": slot}
+        options["lora_scales"] = scales if len(scales) == len(self._adapter_scales) else None
+        request = self.text([*text, 0], options, False)  # the last token is never prefilled
+        request = replace(request, cache_scope=request.cache_scope._replace(salt=salt))
         positions = [*conversation.checkpoints, conversation.answer_start]
         checkpoints = [position for position in positions if position < len(text)]
         return replace(request, layout=PromptLayout(len(request.prompt), checkpoints))
@@ -131,7 +154,7 @@ class InputProcessor:
         if self._only_embeds:
             raise UnsupportedError("This model only embeds or reranks. Load one that writes text.")
 
-    def _scales(self, given: Iterable[float] | None) -> tuple[float, ...]:
+    def adapter_scales(self, given: Iterable[float] | None) -> tuple[float, ...]:
         scales = self._adapter_scales if given is None else tuple(given)
         if len(scales) != len(self._adapter_scales):
             raise InvalidOptionError(
@@ -158,15 +181,18 @@ class InputProcessor:
         n_max = self._engine_options["n_max"] if n_max is None else n_max
         adaptive = self._engine_options["adaptive"] if adaptive is None else adaptive
         room = room if max_tokens is None else min(room, max_tokens)
-        rules = _rules(prompt.answer, options, room)
-        scales = self._scales(options["lora_scales"])
+        schema = answer_schema(options)
+        sampler = Sampler(
+            self._model, options, tokens, _rules(prompt.answer, schema, options, room)
+        )
+        scales = self.adapter_scales(options["lora_scales"])
         callbacks = options["logits_processor"], options["stopping_criteria"]
         return Request(
             prompt=tuple(tokens),
             layout=PromptLayout(len(tokens), [prompt.generation_prompt_start], prompt.turn_starts),
             max_length=len(tokens) + room,
-            sampler=Sampler(self._model, options, tokens, rules),
-            detokenizer=self._detokenizer(prompt.answer, options, streamed),
+            sampler=sampler,
+            detokenizer=self._detokenizer(prompt.answer, sampler, options, streamed),
             n_max=n_max,
             adaptive=adaptive,
             streamed=streamed,
@@ -178,42 +204,52 @@ class InputProcessor:
             if callbacks != (None, None)
             else None,
             adapter_scales=scales,
-            cache_salt=0 if scales == self._adapter_scales else zlib.crc32(repr(scales).encode()),
+            cache_scope=Scope.of(
+                options["cache_salt"], () if scales == self._adapter_scales else scales
+            ),
             slot=self.checked_slot(options["id_slot"]),
             image_chunks=prompt.image_chunks,
+            warnings=prompt.warnings,
+            check=_check(prompt.answer, schema),
         )
 
     def _detokenizer(
-        self, answer: AnswerFormat | None, options: RequestOptions, streamed: bool
+        self, answer: AnswerFormat | None, sampler: Sampler, options: RequestOptions, streamed: bool
     ) -> Detokenizer:
-        model, stop, schema = self._model, options["stop"], options["json_schema"]
+        model, stop = self._model, options["stop"]
         stops = [stop] if isinstance(stop, str) else list(stop or ())
         stop_tokens = set(self.token_ids(options["stop_token_ids"] or (), "stop_token_ids"))
         line_limits = options["n_indent"], options["t_max_predict_ms"]
         limits = LineLimits(*line_limits) if any(line_limits) else None
-        detokenizer: Detokenizer = TextDetokenizer(model, stops, (), stop_tokens, limits=limits)
-        if answer:
-            of_template = answer.parsers[0].stops
-            scope = StopScope(stops, of_template, answer.layout)
-            text = TextDetokenizer(
-                model, stops + of_template, answer.markup, stop_tokens, scope, limits
-            )
-            detokenizer = ChatDetokenizer(text, answer.parsers, streamed)
-        tools, begun = (answer.tools, answer.parsers[0].given.content) if answer else ([], "")
-        if schema is None and not tools:
-            return detokenizer
-        return CheckedDetokenizer(detokenizer, model.ends_turn, schema, tools, begun)
+        if not answer:
+            return TextDetokenizer(model, stops, (), stop_tokens, limits=limits)
+        is_bound = options["json_schema"] is not None or bool(options["grammar"])
+        layout = answer.layout._replace(binds_content=is_bound)
+        sections = Sections(layout, sampler, model.tokenize("x", False, False)[-1])
+        scope = StopScope(sections, stops, answer.parsers[0].stops, answer.layout.tags)
+        text = TextDetokenizer(model, stops, answer.markup, stop_tokens, scope, limits)
+        return ChatDetokenizer(text, sections, answer.parsers, streamed)
 
 
-def _rules(answer: AnswerFormat | None, options: RequestOptions, room: int) -> Rules | None:
-    rules = Rules(**answer.rules) if answer else Rules()
-    schema, grammar = options["json_schema"], options["grammar"]
+def _check(answer: AnswerFormat | None, schema: Schema | None) -> AnswerCheck | None:
+    if not answer:
+        return None if schema is None else AnswerCheck(schema, [], False, "")
+    if schema is None and not answer.tools:
+        return None
+    return AnswerCheck(schema, answer.tools, answer.must_call, answer.parsers[0].given.content)
+
+
+def _rules(
+    answer: AnswerFormat | None, schema: Schema | None, options: RequestOptions, room: int
+) -> Rules | None:
+    rules = answer.rules | Rules(is_advanced_by_caller=True) if answer else Rules()
+    grammar = options["grammar"]
     if grammar and (schema is not None or rules.get("grammar")):
         raise InvalidOptionError("A grammar cannot go with json_schema or tools. Give only one.")
     if grammar:
         rules |= Rules(grammar=checked_grammar(grammar), lazy=False, knows_markup=False)
     elif schema is not None and not answer:
-        rules["grammar"] = answer_grammar(checked_json(schema, "json_schema"))
+        rules["grammar"] = answer_grammar(schema)
     if rules.get("grammar") and options["ignore_eos"]:
         raise InvalidOptionError(
             "ignore_eos cannot go with a grammar, a schema or tools, which end. Leave it out."

@@ -91,7 +91,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Chunk:
-    """The output of one round. Only the last chunk has `finish_reason`, `stats` and `stop`."""
+    """The output of one round. Only the last has `finish_reason`, `stats`, `stop`, `warnings`."""
 
     text: str
     token_ids: list[int]
@@ -104,6 +104,7 @@ class Chunk:
     # For each token, the source that drafted it, or "" for the model's own.
     sources: list[str] = field(default_factory=list)
     drafted: int = 0  # draft tokens that were verified, kept or not
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class Completion:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop: str | None = None  # the stop string that ended it
+    warnings: list[str] = field(default_factory=list)  # of input that was not used as given
 
     @classmethod
     def of(cls, stream: Iterable[Chunk]) -> Self:
@@ -137,6 +139,7 @@ class Completion:
             "".join(chunk.reasoning for chunk in chunks),
             list(calls.values()),
             last.stop,
+            last.warnings,
         )
 
     @property
@@ -156,6 +159,7 @@ class RenderedChat:
     text: str
     token_ids: list[int]
     prompt_tokens: int
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

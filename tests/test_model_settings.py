@@ -2,7 +2,7 @@
 
 import pytest
 
-from pyllmtp import InvalidOptionError, ModelLoadError, UnsupportedError
+from pyllmtp import ContextOverflowError, InvalidOptionError, ModelLoadError, UnsupportedError
 from tests.conftest import PROMPT, load, needs_our_kernels
 from tests.makers import made, synthetic
 from tests.makers.adapter import write_adapter
@@ -107,6 +107,39 @@ def test_infill():
         assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+def test_an_infills_extra_files_are_whole_or_refused():
+    with load(override_kv=FIM_TOKENS) as engine:
+        assert len(engine.infill_prompt("a", "b", extra=[{"text": " a" * 900}], max_tokens=8)) > 900
+        for size in 900, 2000:
+            with pytest.raises(ContextOverflowError):
+                engine.infill("a", "b", extra=[{"text": " a" * size}])
+
+
+def test_an_activated_adapter_is_refused():
+    with pytest.raises(ModelLoadError, match="activated LoRA"):
+        load(lora=made(write_adapter, invocation=(5, 6)))
+
+
 def test_infill_needs_its_tokens(tiny):
     with pytest.raises(UnsupportedError, match="filling in the middle"):
         tiny.infill("a", "b")
+
+
+def test_adapters_and_their_scales_apply_to_embeddings():
+    options = {"embeddings": True, "pooling": "mean"}
+    with load(**options) as plain:
+        expected = pytest.approx(plain.embed(PROMPT)[0].tolist(), abs=1e-5)
+    with (
+        load(lora=made(write_adapter), **options) as engine,
+        serving(engine) as url,
+        client_for(url) as http,
+    ):
+
+        def embedding(**fields):
+            return http.post("/v1/embeddings", json={"input": PROMPT} | fields).json()["data"][0][
+                "embedding"
+            ]
+
+        assert embedding() != expected and embedding(lora=[{"id": 0, "scale": 0}]) == expected
+        http.post("/lora-adapters", json=[{"id": 0, "scale": 0}]).raise_for_status()
+        assert embedding() == expected

@@ -12,7 +12,7 @@ from pyllmtp.chat.call_formats import (
     tool_stand_ins,
 )
 from pyllmtp.chat.messages import Json, Tool
-from pyllmtp.chat.stops import AnswerLayout
+from pyllmtp.chat.sections import AnswerLayout
 from pyllmtp.chat.template import ChatTemplate
 from pyllmtp.grammar.rules import either
 from pyllmtp.grammar.shapes import Schema
@@ -58,9 +58,10 @@ class AnswerFormats:
             rules["opening"],
             rules["reasoning_start"],
             [end.strip() for end in rules["reasoning_ends"]],
-            [tag for tag in _CALL_TAGS if tools and tag in tags],
+            [tag for tag in _CALL_TAGS if tag in tags],
+            bool(tools),
             tags,
-            has_content=bool(request["continues"] and request["messages"][-1]["content"]),
+            begun=request["messages"][-1]["content"] if request["continues"] else "",
         )
         return answer
 

@@ -1,53 +1,57 @@
 """Checks a finished answer against its schemas, for the keywords that a grammar cannot express."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from pyllmtp.chat.messages import Tool
-from pyllmtp.decode.request import Detokenizer, OutputDelta
+from pyllmtp.errors import UnsatisfiableError
 from pyllmtp.grammar.shapes import Schema
 from pyllmtp.grammar.validation import SchemaCheck
+from pyllmtp.results import Chunk, Completion
 
 
-class CheckedDetokenizer:
-    """Raises at the end of the turn. An answer that a limit or a stop cuts off is not checked."""
+class AnswerCheck:
+    """Takes each chunk, and raises at the last. Only what a limit on length cut off is spared."""
 
     def __init__(
-        self,
-        inner: Detokenizer,
-        ends_turn: Callable[[int], bool],
-        schema: Schema | None,
-        tools: Sequence[Tool],
-        begun: str = "",
+        self, schema: Schema | None, tools: Sequence[Tool], must_call: bool, begun: str
     ) -> None:
         """`begun` is the content of a message that the answer continues."""
-        self._inner, self._ends_turn, self._schema = inner, ends_turn, schema
-        self._schemas = {tool.name: tool.parameters for tool in tools if tool.is_checked}
-        self._deltas = [OutputDelta(begun)]
-        self._has_ended = False
+        self._content_check = None if schema is None else SchemaCheck(schema, "an answer")
+        self._call_checks = {
+            tool.name: SchemaCheck(
+                tool.parameters if tool.is_checked else {}, f"a call to {tool.name}"
+            )
+            for tool in tools
+        }
+        self._must_call, self._begun, self._chunks = must_call, begun, list[Chunk]()
 
-    @property
-    def partial_stop_match(self) -> bool:
-        return self._inner.partial_stop_match
+    def __call__(self, chunk: Chunk) -> None:
+        self._chunks.append(chunk)
+        if not chunk.finish_reason:
+            return
+        answer = Completion.of(self._chunks)
+        try:
+            self._check(answer)
+        except UnsatisfiableError:
+            if answer.stop is None:
+                raise
+            raise UnsatisfiableError(
+                f"The stop string {answer.stop!r:.60} ended the answer before it fitted its "
+                "schema. Leave it out, since a schema ends an answer by itself."
+            ) from None
 
-    def push(self, token: int) -> bool:
-        is_last = self._inner.push(token)
-        if is_last and self._ends_turn(token):
-            self.take_output(last=True)
-            self._has_ended = True
-            self._check()
-        return is_last
-
-    def take_output(self, last: bool) -> OutputDelta:
-        if not self._has_ended:
-            self._deltas.append(self._inner.take_output(last))
-        return self._deltas[-1]
-
-    def _check(self) -> None:
-        calls: dict[tuple[int, str], list[str]] = {}
-        for part in (call for delta in self._deltas for call in delta.tool_calls):
-            calls.setdefault((part.index, part.name), []).append(part.arguments)
-        for (_, name), parts in calls.items():
-            if name in self._schemas:
-                SchemaCheck(self._schemas[name], f"a call to {name}")("".join(parts))
-        if self._schema is not None and not calls:
-            SchemaCheck(self._schema, "an answer")("".join(delta.text for delta in self._deltas))
+    def _check(self, answer: Completion) -> None:
+        is_cut_off = answer.finish_reason == "length"
+        for call in answer.tool_calls[: -1 if is_cut_off else None]:
+            if call.name not in self._call_checks:
+                raise UnsatisfiableError(f"The model called {call.name!r:.60}, which is no tool.")
+            self._call_checks[call.name](call.arguments)
+        if is_cut_off or answer.tool_calls:
+            return
+        if self._must_call:
+            raise UnsatisfiableError(
+                "The answer was stopped before the call that tool_choice asks for. Leave out "
+                "stop_token_ids and stopping_criteria."
+            )
+        if self._content_check:
+            self._content_check(self._begun + answer.text)

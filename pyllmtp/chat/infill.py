@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from pyllmtp.chat.length import LengthLimit
 from pyllmtp.errors import InvalidOptionError, UnsupportedError
 from pyllmtp.llama.model import Model
 
@@ -9,7 +10,12 @@ ExtraFiles = Iterable[Mapping[str, str]]  # each has a "text", and perhaps a "fi
 
 
 def infill_prompt(
-    model: Model, prefix: str | list[str], suffix: str, extra: ExtraFiles, suffix_first: bool
+    model: Model,
+    prefix: str | list[str],
+    suffix: str,
+    extra: ExtraFiles,
+    suffix_first: bool,
+    limit: LengthLimit,
 ) -> tuple[list[int], list[int]]:
     """The tokens of the other files, and those of the file itself."""
     pre, suf, mid, repo, separator = (
@@ -23,6 +29,7 @@ def infill_prompt(
     def tokens(text: object) -> list[int]:
         if not isinstance(text, str):
             raise InvalidOptionError(f"Infill takes text, not {text!r:.60}.")
+        limit.check_text(text)
         return model.tokenize(text, False, False)
 
     def header(name: object) -> list[int]:
@@ -33,6 +40,7 @@ def infill_prompt(
         if not isinstance(file, Mapping):
             raise InvalidOptionError('An extra file must be like {"filename": ..., "text": ...}.')
         others += header(file.get("filename", "tmp")) + tokens(file.get("text"))
+        limit.check_count(len(others), "at least ")
     others += header("filename") if separator else []
     pieces = prefix if isinstance(prefix, list) else [prefix]
     before, after = pre + [t for piece in pieces for t in tokens(piece)], suf + tokens(suffix)

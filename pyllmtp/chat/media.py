@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import codecs
 import hashlib
 import io
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pyllmtp.cancellation import raise_if_cancelled
 from pyllmtp.errors import InvalidOptionError
 from pyllmtp.files import decode_text
 from pyllmtp.llama.vision import Pixels
@@ -25,13 +27,8 @@ _RECORDINGS = {
     "video": (rb"\0\0..ftyp|\x1a\x45\xdf\xa3|RIFF....AVI ", "MP4, MOV, WebM, Matroska or AVI"),
 }
 
-# By the file's hash. A client resends a document in every request, and extraction takes seconds.
-_pdf_texts: dict[bytes, str] = {}
-
-
-def note(what: str, reason: object) -> str:
-    """The text that the model sees in place of something that it cannot take."""
-    return f"[{what} was left out: {str(reason).partition('. ')[0].rstrip('.')}.]"
+# By salt and hash. A client resends a document in every request, and extraction takes seconds.
+_pdf_texts: dict[tuple[str, bytes], str] = {}
 
 
 def file_bytes(source: object) -> bytes:
@@ -66,6 +63,8 @@ def decode_image(file: bytes) -> Pixels:
         image: Image.Image = Image.open(io.BytesIO(file), formats=_IMAGE_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
+        if image.format == "TIFF" and getattr(image, "is_animated", False):
+            raise InvalidOptionError("it has several pages. Send each as an image of its own.")
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip rather than scale
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -73,6 +72,8 @@ def decode_image(file: bytes) -> Pixels:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return np.asarray(image.convert("RGB"))
+    except InvalidOptionError:
+        raise
     except Image.DecompressionBombError:
         raise InvalidOptionError(too_large) from None
     except UnidentifiedImageError:
@@ -91,18 +92,15 @@ def check_recording(kind: str, file: bytes) -> None:
         raise InvalidOptionError("reading it needs the programs ffmpeg and ffprobe. Install them.")
 
 
-def document_text(file: bytes) -> str:
+def document_text(file: bytes, salt: str) -> str:
     """The text of a PDF, or of a text file."""
-    if b"%PDF-" in file[:1024]:
-        return _remembered_pdf_text(file)
-    try:
-        return decode_text(file, "it")
-    except InvalidOptionError:
-        raise InvalidOptionError("it is neither a PDF nor text.") from None
+    if file.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"%PDF-"):
+        return _remembered_pdf_text(file, salt)
+    return decode_text(file, "it is no PDF, and it")
 
 
-def _remembered_pdf_text(file: bytes) -> str:
-    key = hashlib.sha256(file).digest()
+def _remembered_pdf_text(file: bytes, salt: str) -> str:
+    key = salt, hashlib.sha256(file).digest()
     text = _pdf_texts[key] = _pdf_texts.pop(key, "") or _pdf_text(file)
     for old in list(_pdf_texts)[:-_MAX_REMEMBERED_PDFS]:
         _pdf_texts.pop(old, None)
@@ -113,12 +111,16 @@ def _pdf_text(file: bytes) -> str:
     from pypdf import PdfReader  # a slow import that most runs do not need
 
     try:
-        pages = PdfReader(io.BytesIO(file)).pages
-        texts = [page.extract_text() for page in pages] if len(pages) <= _MAX_PAGES else None
+        pages, texts = PdfReader(io.BytesIO(file)).pages, []
+        for page in pages if len(pages) <= _MAX_PAGES else ():
+            raise_if_cancelled()
+            texts.append(page.extract_text())
     except Exception as error:  # a damaged file can raise any kind
-        raise InvalidOptionError(f"the PDF is damaged or locked ({error}).") from None
-    if texts is None:
-        raise InvalidOptionError(f"the PDF has over {_MAX_PAGES} pages.")
+        raise InvalidOptionError(
+            f"the PDF is damaged or locked ({error}). Save it again."
+        ) from None
+    if len(pages) > _MAX_PAGES:
+        raise InvalidOptionError(f"the PDF has over {_MAX_PAGES} pages. Send a part of it.")
     if not (text := "\n\n".join(texts).strip()):
-        raise InvalidOptionError("the PDF has no text, and may be a scan.")
+        raise InvalidOptionError("the PDF has no text, and may be a scan. Send it as images.")
     return text.encode(errors="replace").decode()  # a font's map can give half a character

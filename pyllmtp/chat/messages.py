@@ -8,17 +8,21 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from pyllmtp.chat.media import document_text, file_bytes, note
+from pyllmtp.cancellation import raise_if_cancelled
+from pyllmtp.chat.media import document_text, file_bytes
+from pyllmtp.chat.placeholders import call_as_text, note, part_as_text
 from pyllmtp.errors import InvalidOptionError
 from pyllmtp.grammar.limits import checked_json
-from pyllmtp.notices import Notices
+from pyllmtp.notices import ReplyWarnings
 from pyllmtp.results import ToolCall
 
 Message = Mapping[str, Any]
 Json = dict[str, Any]
 
+MAX_MESSAGES, MAX_TOOLS = 8192, 1024
 _ROLES = "system", "developer", "user", "assistant", "tool", "function"
 _OUR_ROLES = {"developer": "system", "function": "tool"}
+SCHEMA_FIELDS = "parameters", "input_schema", "inputSchema"  # OpenAI's, Anthropic's and MCP's
 _MARKER = secrets.token_hex(16)
 MEDIA_MARKER = re.compile(f"{_MARKER}-([0-9]+)-")  # it holds an index into the media
 
@@ -26,7 +30,7 @@ MEDIA_MARKER = re.compile(f"{_MARKER}-([0-9]+)-")  # it holds an index into the 
 class Media(NamedTuple):
     kind: str  # "image", "audio" or "video"
     source: object  # bytes, a Path or a data URL
-    is_new: bool  # it is in the last message, so its sender can still correct it
+    is_new: bool  # it is in the user's newest message, so its sender can still correct it
 
 
 class Tool(NamedTuple):
@@ -43,48 +47,58 @@ class Tool(NamedTuple):
 class CleanMessages:
     """Each message's content is one string, with a MEDIA_MARKER in place of each medium."""
 
-    def __init__(self, messages: Iterable[Message], notices: Notices) -> None:
+    def __init__(self, messages: Iterable[Message], warnings: ReplyWarnings, salt: str) -> None:
+        """`salt` keeps apart the documents that are remembered for different callers."""
         if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
             raise InvalidOptionError(
                 'messages must be a list like [{"role": "user", "content": "Hi"}].'
             )
         if not (given := list(messages)):
             raise InvalidOptionError("messages is empty. Give at least one.")
-        self._notices = notices
+        if len(given) > MAX_MESSAGES:
+            raise InvalidOptionError(f"A chat may have {MAX_MESSAGES} messages. Send fewer.")
+        self._warnings, self._salt = warnings, salt
         self.messages: list[Json] = []
         self.media: list[Media] = []
+        newest = _newest_question(given)
         for i, message in enumerate(given):
             try:
-                self.messages.append(self._message(message, is_last=i + 1 == len(given)))
+                self.messages.append(self._message(message, is_new=i == newest))
             except InvalidOptionError as error:
                 raise InvalidOptionError(f"Message {i}: {error}") from None
 
-    def _message(self, message: object, is_last: bool) -> Json:
+    def _message(self, message: object, is_new: bool) -> Json:
         if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
             raise InvalidOptionError(f"it needs a role from {_ROLES}, and is {message!r:.80}.")
         role, content = _OUR_ROLES.get(message["role"], message["role"]), message.get("content")
-        is_new = is_last and role == "user"
         if content is None and is_new:
             raise InvalidOptionError("it has no content.")
         if not isinstance(content, str | Sequence | None) or isinstance(content, bytes):
             raise InvalidOptionError("its content must be text, or a list of parts.")
-        if not isinstance(content, str):
-            content = _joined([self._part(part, is_new) for part in content or ()])
-        if not content and message.get("audio"):
-            content = note("An answer in audio", "it is not stored")
-        old_call = message.get("function_call")
-        optional = {
-            "reasoning_content": _text(message, "reasoning_content") or _text(message, "reasoning"),
-            "name": _text(message, "name"),
-            "tool_call_id": _text(message, "tool_call_id"),
-            "tool_calls": _calls(message.get("tool_calls") or [old_call] * bool(old_call)),
-        }
-        required = {"role": role, "content": content or _text(message, "refusal")}
+        parts = [
+            self._part(p, is_new)
+            for p in ([content] if isinstance(content, str) else content or ())
+        ]
+        if not any(parts) and message.get("audio"):
+            parts = [self._left_out("An answer in audio", "it is not stored", is_new)]
+        reasoning = _text(message, "reasoning_content") or _text(message, "reasoning")
+        calls = _calls(message.get("tool_calls") or []) + _calls(
+            [*filter(None, [message.get("function_call")])]
+        )
+        more = [_text(message, "refusal")]
+        if role != "assistant":  # a template shows these two only for that role
+            more += [reasoning, *(call_as_text(call["function"]) for call in calls)]
+            reasoning, calls = "", []
+        optional = {"reasoning_content": reasoning, "tool_calls": calls}
+        optional |= {name: _text(message, name) for name in ("name", "tool_call_id")}
+        required = {"role": role, "content": _joined([*filter(None, parts + more)])}
         return required | {name: value for name, value in optional.items() if value}
 
     def _part(self, part: object, is_new: bool) -> str:
         match part:
-            case str(text) | {"type": "text", "text": str(text)} | {"refusal": str(text)}:
+            case str(text) | {"refusal": str(text)}:
+                return text
+            case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
                 return text
             case {"type": "image_url", "image_url": {"url": image} | image} | {
                 "type": "image",
@@ -101,7 +115,8 @@ class CleanMessages:
             case {"type": "file", "file": Mapping() as file}:
                 return self._document(file, is_new)
             case {"type": str(kind)} if not is_new:
-                return self._note(f"A part of type {kind!r:.40}", "the model cannot take it")
+                self._warnings.add(f"The model sees only the text in each {kind!r:.60}.")
+                return part_as_text(checked_json(part, f"A part of type {kind!r:.60}"))
         raise InvalidOptionError(
             f"a part must be of type text, image_url, input_audio, input_video or file, "
             f"with a field of that name, not {part!r:.80}."
@@ -116,34 +131,58 @@ class CleanMessages:
         if isinstance(data, str) and data.startswith("data:image/"):
             return self._part({"type": "image", "image": data}, is_new)
         try:
-            text = document_text(file_bytes(data))
+            text = document_text(file_bytes(data), self._salt)
         except InvalidOptionError as error:
-            return self._note(f"The document {name!r:.80}" if name else "A document", error)
+            what = f"The document {name!r:.80}" if name else "A document"
+            return self._left_out(what, error, is_new)
+        raise_if_cancelled()
         return f"{name}:\n{text}" if name else text
 
-    def _note(self, what: str, reason: object) -> str:
-        self._notices.log(f"The model sees this in a message: {note(what, reason)}")
+    def _left_out(self, what: str, reason: object, is_new: bool) -> str:
+        """A client resends old messages with every request, so a refusal would end the chat."""
+        if is_new:
+            raise InvalidOptionError(f"{what} cannot be used: {reason}")
+        self._warnings.add(f"The model sees this in a message: {note(what, reason)}")
         return note(what, reason)
 
 
 def clean_tools(tools: Iterable[Mapping[str, Any]] | None) -> list[Tool]:
     if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable | None):
         raise InvalidOptionError("tools must be a list.")
-    cleaned = []
-    for tool in tools or ():
-        function = tool.get("function") if isinstance(tool, Mapping) else None
-        if not isinstance(function, Mapping) or not (name := _text(function, "name")):
-            raise InvalidOptionError(
-                'A tool must be like {"type": "function", "function": {"name": ..., '
-                f'"parameters": {{...}}}}}}, not {tool!r:.80}.'
-            )
-        parameters = function.get("parameters") or {"type": "object", "properties": {}}
-        if not isinstance(parameters, Mapping):
-            raise InvalidOptionError(f"The parameters of {name} must be a JSON schema.")
-        schema = checked_json(parameters, f"The schema of {name}")
-        is_checked = function.get("strict") is not False
-        cleaned.append(Tool(name, _text(function, "description"), schema, is_checked))
-    return cleaned
+    if len(given := list(tools or ())) > MAX_TOOLS:
+        raise InvalidOptionError(f"A request may have {MAX_TOOLS} tools. Send fewer.")
+    by_name: dict[str, Tool] = {}
+    for tool in map(_tool, given):
+        if by_name.setdefault(tool.name, tool) != tool:
+            raise InvalidOptionError(f"Two tools are named {tool.name!r:.60}. Rename one.")
+    return [*by_name.values()]
+
+
+def _tool(tool: object) -> Tool:
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not (name := _text(function, "name")):
+        raise InvalidOptionError(
+            'A tool must be like {"type": "function", "function": {"name": ..., '
+            f'"parameters": {{...}}}}}}, not {tool!r:.80}.'
+        )
+    parameters = next(filter(None, map(function.get, SCHEMA_FIELDS)), None)
+    if not isinstance(parameters, Mapping | None):
+        raise InvalidOptionError(f"The parameters of {name} must be a JSON schema.")
+    schema = checked_json(
+        parameters or {"type": "object", "properties": {}}, f"The schema of {name}"
+    )
+    return Tool(name, _text(function, "description"), schema, function.get("strict") is not False)
+
+
+def _newest_question(messages: Sequence[object]) -> int | None:
+    """The index of the user's last message, unless a tool loop has begun since."""
+    for i, message in reversed([*enumerate(messages)]):
+        role = message.get("role") if isinstance(message, Mapping) else None
+        if role == "user":
+            return i
+        if role in ("tool", "function"):
+            break
+    return None
 
 
 def _data_of(source: object) -> object:

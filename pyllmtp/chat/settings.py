@@ -4,14 +4,14 @@ from pyllmtp.chat.messages import Json, Tool
 from pyllmtp.errors import InvalidOptionError
 from pyllmtp.grammar.limits import checked_json
 from pyllmtp.llama.chat import Template
-from pyllmtp.notices import Notices
+from pyllmtp.notices import ReplyWarnings
 from pyllmtp.options import ChatOptions
 
 _EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 
 
 def template_settings(
-    last: Json, options: ChatOptions, template: Template, notices: Notices
+    last: Json, options: ChatOptions, template: Template, warnings: ReplyWarnings
 ) -> Json:
     """The fields that native/chat.cpp reads, besides the messages, the tools and the schema."""
     variables = checked_json(options["chat_template_kwargs"] or {}, "chat_template_kwargs")
@@ -34,7 +34,7 @@ def template_settings(
         "continues": continues,
         "parses_reasoning": options["reasoning_format"] != "none",
         "add_generation_prompt": continues or options["add_generation_prompt"],
-        "variables": _effort_variables(options["reasoning_effort"], template, notices) | variables,
+        "variables": _effort_variables(options["reasoning_effort"], template, warnings) | variables,
     }
 
 
@@ -44,8 +44,8 @@ def callable_tools(tools: list[Tool], choice: str | Json) -> list[Tool]:
     if isinstance(choice, str):
         return [] if choice == "none" else tools
     entries = _allowed(choice)[1] if "allowed_tools" in choice else [choice]
-    names, known = [_name_in(entry) for entry in entries], [tool.name for tool in tools]
-    if not names or not all(name in known for name in names):
+    names, known = {*map(_name_in, entries)}, [tool.name for tool in tools]
+    if not names or not names <= {*known}:
         raise InvalidOptionError(
             'tool_choice must be like {"type": "function", "function": {"name": ...}}, with a name '
             f"from {known}."
@@ -67,17 +67,19 @@ def _name_in(entry: object) -> str | None:
     return None
 
 
-def _effort_variables(effort: str | None, template: Template, notices: Notices) -> Json:
+def _effort_variables(effort: str | None, template: Template, warnings: ReplyWarnings) -> Json:
     if effort == "none":  # some templates raise an error for this level
         level = {"reasoning_effort": effort} if effort in template.effort_levels else {}
         return {"enable_thinking": False} | level
     if effort is None:
         return {}
     if not template.uses_effort:
-        notices.log("reasoning_effort is ignored, since the chat template has no levels of effort.")
+        warnings.add(
+            "reasoning_effort is ignored, since the chat template has no levels of effort."
+        )
     elif effort in template.rejected_efforts:
         levels = [level for level in reversed(template.effort_levels) if level != "none"]
         nearest = min(levels, key=lambda level: abs(_EFFORTS.index(level) - _EFFORTS.index(effort)))
-        notices.log(f"The chat template has no reasoning effort {effort!r}. Using {nearest!r}.")
+        warnings.add(f"The chat template has no reasoning effort {effort!r}. Using {nearest!r}.")
         return {"reasoning_effort": nearest}
     return {"reasoning_effort": effort}

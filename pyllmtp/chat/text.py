@@ -20,16 +20,16 @@ class TextDetokenizer:
         stops: Sequence[str],
         markup: Collection[int] = (),
         stop_tokens: Collection[int] = (),
-        scope: Callable[[str], Sequence[str]] | None = None,
+        scope: Callable[[int, str], Sequence[str]] | None = None,
         limits: Callable[[str], int | None] | None = None,
     ) -> None:
         """Control tokens produce no text, except those in `markup`.
 
-        `scope` is given each token's text, and says which of the `stops` apply there. `limits` is
-        given it too, and may end the answer after some of its characters.
+        `scope` is given each token and its text, and says which of the `stops` apply there.
+        `limits` is given the text too, and may end the answer after some of its characters.
         """
         self._vocabulary, self._stops, self._markup = vocabulary, stops, markup
-        self._stop_tokens, self._scope = stop_tokens, scope if stops else None
+        self._stop_tokens, self._scope = stop_tokens, scope
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._pieces: list[Piece] = []
         self._held_back = ""  # the end of the text, if it may be the start of a stop string
@@ -43,11 +43,11 @@ class TextDetokenizer:
         piece = self._vocabulary.piece(token, token in self._markup)
         text = self._decoder.decode(piece)
         broken = len(text) - len(piece) if piece.isascii() else 0  # an unfinished character
+        if self._scope:
+            self._stops = self._scope(token, text)
         if self._limits and (n_kept := self._limits(text)) is not None:
             text, token, self.is_at_limit = text[:n_kept], NO_TOKEN, True
         self._pieces += [(text[:broken], NO_TOKEN), (text[broken:], token)]
-        if self._scope:
-            self._stops = self._scope(text)
         is_stopped = bool(self._stops or self._held_back) and self._stops_at(text)
         return is_stopped or self.is_at_limit
 

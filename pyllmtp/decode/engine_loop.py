@@ -102,6 +102,8 @@ class EngineLoop:
             while True:
                 arrived.clear()
                 if chunk := self._take(output, 0):
+                    if request.check:
+                        request.check(chunk)
                     yield chunk
                     if chunk.finish_reason:
                         return
@@ -195,6 +197,7 @@ class AsyncStream:
 
     def __init__(self, loop: EngineLoop, request: Request) -> None:
         self.stats: Stats = request.new_stats()  # they are updated while the request runs
+        self.warnings = request.warnings
         self._output = OutputQueue(self.stats)
         self._chunks = loop.read_async(request, self._output)
 

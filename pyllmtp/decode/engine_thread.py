@@ -108,12 +108,15 @@ class EngineThread(threading.Thread):
         self._shutdown_step(self._shutdown.free)
 
     def _take_turn(self) -> None:
-        timeout = None
-        if self._inbox.empty():
-            if self._scheduler.has_work():
-                self._scheduler.step()
-                return
-            timeout = self._scheduler.idle()
+        """Messages that arrive meanwhile wait for the next turn, or they could starve steps."""
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+        if self.stopping:
+            return
+        if self._scheduler.has_work():
+            self._scheduler.step()
+            return
+        timeout = self._scheduler.idle()
         self.idle = self._inbox.empty()
         try:
             message = self._inbox.get(timeout=timeout)

@@ -1,15 +1,16 @@
 """A request, as the caller's thread hands it to the engine thread."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple, Protocol
 
 from pyllmtp.cache.checkpoints import PromptLayout
+from pyllmtp.cache.conversation import UNSCOPED, Scope
 from pyllmtp.decode.callbacks import Callbacks
 from pyllmtp.llama.sampler import Sampler
 from pyllmtp.llama.vision import ImageChunk
-from pyllmtp.results import Stats, ToolCall
+from pyllmtp.results import Chunk, Stats, ToolCall
 
 
 class OutputDelta(NamedTuple):
@@ -53,9 +54,13 @@ class Request:
     logprobs_after_chain: bool = False
     callbacks: Callbacks | None = None
     adapter_scales: tuple[float, ...] = ()
-    cache_salt: int = 0  # requests share cached work only if this is the same
+    cache_scope: Scope = UNSCOPED
     slot: int | None = None  # the only one that it may take
     image_chunks: Mapping[int, ImageChunk] = field(default_factory=dict)  # by first position
+    warnings: Sequence[str] = ()
+    check: Callable[[Chunk], None] | None = (
+        None  # its reader calls this on each chunk; it may raise
+    )
     arrival_time: float = field(default_factory=monotonic)  # from before it was tokenized
 
     def n_cells(self, position: int) -> int:

@@ -53,8 +53,6 @@ class SequenceState:
         key = np.array(self.tokens, np.int32)
         for start, chunk in self.request.image_chunks.items():
             key[start : start + len(chunk.signature)] = chunk.signature
-        if self.request.cache_salt:  # negative, as an image's signature is
-            key[0] = -1 - (int(key[0]) ^ self.request.cache_salt) % 2**31
         return key[:n_tokens]
 
     def set_status(self, status: Status) -> None:
@@ -129,6 +127,7 @@ class SequenceState:
             delta.stop,
             sources,
             n_drafted,
+            list(self.request.warnings) if reason else [],
         )
 
 

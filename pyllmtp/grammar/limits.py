@@ -10,8 +10,8 @@ from pyllmtp.errors import InvalidOptionError
 
 MAX_NESTING = 64
 _MAX_RULES = 4096
-_LITERALS = re.compile(r'\\.|"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#.*')
-_ESCAPES = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")
+_LITERALS = re.compile(r'\\.|"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*+\]?|#.*')
+_ESCAPES = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?")
 
 
 def checked_json(value: Any, what: str, depth: int = 0) -> Any:

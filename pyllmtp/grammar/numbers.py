@@ -26,6 +26,12 @@ class _Digits(NamedTuple):
 
 def number_rule(rules: Rules, low: Bound | None, high: Bound | None, is_integer: bool) -> str:
     """A bound of None is no bound."""
+    if (key := (low, high, is_integer)) not in rules.numbers:
+        rules.numbers[key] = _number_rule(rules, *key)
+    return rules.numbers[key]
+
+
+def _number_rule(rules: Rules, low: Bound | None, high: Bound | None, is_integer: bool) -> str:
     low, high = (b if b and b.value.adjusted() < _MAX_DIGITS else None for b in (low, high))
     signs = [("", low, high, False), ('"-" ', high and -high, low and -low, bool(low or high))]
     alternatives = []

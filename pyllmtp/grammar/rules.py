@@ -20,6 +20,7 @@ class Rules:
         self._prefix, self._size = prefix, 0
         self._bodies: dict[str, str] = {}
         self._names: dict[str, str] = {}
+        self.numbers: dict[object, str] = {}  # by their bounds, since they are slow to write
 
     @property
     def text(self) -> str:

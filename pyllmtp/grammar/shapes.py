@@ -9,9 +9,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from pyllmtp.errors import InvalidOptionError
+from pyllmtp.grammar.formats import FORMATS
 from pyllmtp.grammar.limits import MAX_NESTING
 from pyllmtp.grammar.numbers import Bound
-from pyllmtp.grammar.strings import FORMATS
 
 Schema = Any  # an object, true or false
 Schemas = list[Schema]  # a value must fit all of them
@@ -65,7 +65,8 @@ class Shape:
         lists = [*self.values_of("enum", list), *([value] for value in self.values_of("const"))]
         if not lists:
             return None
-        return [value for value in lists[0] if all(value in other for other in lists[1:])]
+        common = set.intersection(*({*map(_hashable, values)} for values in lists))
+        return [value for value in lists[0] if _hashable(value) in common]
 
     def counts(self, noun: str) -> tuple[int, int | None]:
         """The bounds that minNOUN and maxNOUN set."""
@@ -234,3 +235,10 @@ def _type_of(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         return "integer"
     return next(n for n, kind in zip(TYPES, _PYTHON_TYPES, strict=True) if type(value) is kind)
+
+
+def _hashable(value: Any) -> object:
+    """Equal where JSON's values are: 1 is 1.0, and is not true."""
+    if isinstance(value, dict):
+        return frozenset((name, _hashable(item)) for name, item in value.items())
+    return (*map(_hashable, value),) if isinstance(value, list) else (type(value) is bool, value)

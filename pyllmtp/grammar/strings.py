@@ -12,6 +12,7 @@ from re import _parser as regex  # type: ignore[attr-defined]
 from typing import Any
 
 from pyllmtp.errors import InvalidOptionError
+from pyllmtp.grammar.dialects import standard_pattern
 from pyllmtp.grammar.rules import (
     ANY_CHAR,
     EMPTY,
@@ -26,20 +27,6 @@ from pyllmtp.grammar.rules import (
 )
 
 Spelling = Callable[[CharSet], str]  # how a notation writes any one of these characters, as GBNF
-
-_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-FORMATS = {
-    "date": f"^{_DATE}$",
-    "time": f"^{_TIME}$",
-    "date-time": f"^{_DATE}T{_TIME}$",
-    "uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
-    "email": r"^[^@\s]{1,64}@[^@\s]{1,255}$",
-    "uri": r"^[a-zA-Z][a-zA-Z0-9+.-]{0,31}:\S*$",
-    "ipv4": rf"^{_BYTE}(\.{_BYTE}){{3}}$",
-}
-FORMATS |= {f"uuid{version}": FORMATS["uuid"] for version in range(1, 6)}
 
 # JSON Schema's patterns are JavaScript's, where \d and \w are ASCII.
 _DIGIT: CharSet = ((48, 57),)
@@ -82,8 +69,8 @@ class Strings:
         """With `from_start`, a pattern that has no anchor must match at the string's start."""
         with suppress(re.error, OverflowError, _InexpressibleError), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            items = regex.parse(re.sub(r"\(\?<(\w+)>", "(", pattern))
-            if items.state.flags & re.IGNORECASE:
+            items = regex.parse(pattern)
+            if items.state.flags & (re.IGNORECASE | re.DOTALL | re.MULTILINE):
                 raise _InexpressibleError
             names = [op.name for op, _ in items]
             if names == ["AT", "MAX_REPEAT", "AT"] and items[1][1][2].getwidth() == (1, 1):
@@ -97,7 +84,7 @@ class Strings:
         """Unlike `matching`, this is exact, or it raises."""
         with suppress(re.error, OverflowError, RecursionError, _InexpressibleError):
             if not re.search(r"\(\?<?[=!]|\(\?[a-z]|\\[bB]", pattern):
-                return self._sequence(regex.parse(pattern))
+                return self._sequence(regex.parse(standard_pattern(pattern)))
         raise InvalidOptionError(
             f"The pattern {pattern!r:.60} is not valid, or has a lookaround, a flag or a "
             "backreference. Use a simpler one, or a grammar."

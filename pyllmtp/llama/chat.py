@@ -5,15 +5,19 @@ from typing import Any, NamedTuple
 
 from pyllmtp.errors import DecodeError, InvalidOptionError
 from pyllmtp.llama.model import Model
-from pyllmtp.llama.native import Resource, check, ffi, from_json, lib, to_json
+from pyllmtp.llama.native import Resource, check, ffi, from_json, lib, text_of, to_json
 from pyllmtp.llama.sampler import Rules
 
 # Text, and the token that it stands for. NO_TOKEN is for text that is not a whole token's.
 Piece = tuple[str, int]
-NO_TOKEN = -1
+NO_TOKEN = 2**31 - 1  # with llama.cpp's -1, the parser takes the text for part of the token before
 BUILTIN_TEMPLATES = [
     ffi.string(name).decode() for name in takewhile(bool, map(lib.mtp_builtin_template, count()))
 ]
+
+
+class TemplateRefusalError(InvalidOptionError):
+    """The template called `raise_exception`. Any other error is a fault in it or in the input."""
 
 
 class Parsed(NamedTuple):
@@ -26,7 +30,8 @@ class Template(Resource):
     def __init__(self, model: Model, source: str | None, uses_jinja: bool = True) -> None:
         """`source` is Jinja or a built-in name. The default is the model's own, or else ChatML."""
         handle = lib.mtp_template_new(model.handle, (source or "").encode(errors="replace"))
-        problem = "The chat template does not parse", "Give a Jinja template as chat_template."
+        remedy = "Check that each tag and block in it is closed, or give another as chat_template."
+        problem = "The chat template does not parse", remedy
         super().__init__(check(handle, InvalidOptionError, *problem), lib.mtp_template_free, model)
         facts = from_json(lib.mtp_template_describe(handle), InvalidOptionError, *problem)
         self.source: str = facts["source"]
@@ -53,8 +58,11 @@ class Chat(Resource):
         handle = lib.mtp_chat_new(
             template.handle, to_json(request | {"is_jinja": template.is_jinja})
         )
-        problem = "The chat template refuses these messages, tools or schema"
-        super().__init__(check(handle, InvalidOptionError, problem), lib.mtp_chat_free)
+        if not handle and (refusal := text_of(lib.mtp_error()).partition("Jinja Exception: ")[2]):
+            raise TemplateRefusalError(f"The chat template refuses these messages: {refusal}")
+        problem = "The chat template fails on these messages, tools or schema"
+        remedy = "Correct the template, or give another as chat_template."
+        super().__init__(check(handle, InvalidOptionError, problem, remedy), lib.mtp_chat_free)
         facts = from_json(lib.mtp_chat_describe(handle), InvalidOptionError, problem)
         self.prompt: str = facts["prompt"] + begun
         self.rules: Rules = facts["rules"]

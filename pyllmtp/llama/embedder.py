@@ -1,5 +1,6 @@
 """A context that turns whole sequences into embeddings, or into a reranker's scores."""
 
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,30 +31,37 @@ class Embedder(Context):
         if options["pooling"]:
             params.pooling_type = _POOLINGS[options["pooling"]]
         super().__init__(model, params)
+        self.lock = threading.Lock()  # a caller holds it through all the passes of a sequence
         self.n_ctx, used = n_ctx, lib.llama_pooling_type(self.llama)
         self.pooling = next(name for name, number in _POOLINGS.items() if number == used)
         self.width = model.n_classes if self.pooling == "rank" else model.n_embd
 
-    def embed(self, sequences: Sequence[list[int]]) -> list[Floats]:
-        """For each, one row, or with no pooling one for each token. Several must fit one pass."""
-        lib.llama_memory_clear(self._memory, False)
-        if len(sequences) > 1 or len(sequences[0]) <= self.n_ubatch:
-            return self._run(
-                [Span(i, 0, tokens, len(tokens)) for i, tokens in enumerate(sequences)]
-            )
+    def passes(self, sequences: Sequence[list[int]]) -> list[list[Span]]:
+        """Several sequences must fit one pass. One alone may take more."""
+        if len(sequences) > 1:
+            return [[Span(i, 0, tokens, len(tokens)) for i, tokens in enumerate(sequences)]]
         starts = range(0, len(sequences[0]), self.n_ubatch)
-        pieces = [sequences[0][start : start + self.n_ubatch] for start in starts]
-        spans = (Span(0, at, piece, len(piece)) for at, piece in zip(starts, pieces, strict=True))
-        rows = np.concatenate([self._run([span])[0] for span in spans])
+        pieces = ((at, sequences[0][at : at + self.n_ubatch]) for at in starts)
+        return [[Span(0, at, piece, len(piece))] for at, piece in pieces]
+
+    def joined(self, passes: list[list[Span]], results: list[list[Floats]]) -> list[Floats]:
+        """From what `run` gave for each pass, what it would give for one pass of them all."""
+        if len(passes) == 1:
+            return results[0]
+        rows = np.concatenate([result[0] for result in results])
         match self.pooling:
             case "none":
                 return [rows]
             case "mean":
-                weights = np.array([[len(piece) for piece in pieces]], np.float32)
-                return [(weights @ rows / len(sequences[0])).astype(np.float32)]
+                weights = np.array([[len(spans[0].tokens) for spans in passes]], np.float32)
+                return [(weights @ rows / weights.sum()).astype(np.float32)]
         return [rows[:1] if self.pooling == "cls" else rows[-1:]]
 
-    def _run(self, spans: list[Span]) -> list[Floats]:
+    def run(self, spans: list[Span], adapter_scales: Sequence[float]) -> list[Floats]:
+        """For each span one row, or with no pooling one for each token."""
+        if not spans[0].start:
+            lib.llama_memory_clear(self._memory, False)
+        self.scale_adapters(adapter_scales)
         self.decode(spans)
         self.wait()
         if self.pooling != "none":

@@ -33,6 +33,7 @@ class Rules(TypedDict, total=False):
     reasoning_ends: list[str]
     reasoning_budget: int
     reasoning_budget_message: str
+    is_advanced_by_caller: bool  # with `Sampler.advance`, and not by each sample
 
 
 class Sampler(Resource):
@@ -61,6 +62,7 @@ class Sampler(Resource):
         )
         self._model_path = model.path
         self.has_grammar = bool(rules and rules.get("grammar"))
+        self._is_constrained = bool(rules)
         if rules:
             done = lib.mtp_sampler_constrain(handle, model.handle, to_json(rules))
             remedy = "A grammar is GBNF with a rule named root."
@@ -86,6 +88,17 @@ class Sampler(Resource):
         if token < 0:
             raise failure(UnsatisfiableError, "No token could be drawn")
         return token
+
+    def allows(self, tokens: list[int]) -> bool:
+        """Whether the rules would take these next."""
+        return not self._is_constrained or lib.mtp_sampler_allows(self.handle, tokens, len(tokens))
+
+    def advance(self, tokens: list[int], then_wait: bool) -> None:
+        """Give tokens to the rules. With `then_wait` they allow any token until the next call."""
+        if self._is_constrained and not lib.mtp_sampler_advance(
+            self.handle, tokens, len(tokens), then_wait
+        ):
+            raise failure(UnsatisfiableError, "The grammar cannot go on")
 
     def logprob_after_chain(self, token: int, alternatives: int) -> TokenLogprob:
         """For the token that was just sampled."""

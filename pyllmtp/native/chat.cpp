@@ -41,8 +41,15 @@ const char *mtp_builtin_template(int index) {
 
 mtp_template *mtp_template_new(mtp_model *model, const char *source) {
     return guarded([&] {
-        return new mtp_template{model->vocab(),
-                                common_chat_templates_init(model->llama.get(), source)};
+        try {
+            return new mtp_template{model->vocab(),
+                                    common_chat_templates_init(model->llama.get(), source)};
+        } catch (const std::exception &) { // llama.cpp has dropped the reason, so meet it again
+            const char *text =
+                *source ? source : llama_model_chat_template(model->llama.get(), nullptr);
+            if (text) common_chat_template(text, "", "");
+            throw;
+        }
     });
 }
 

@@ -52,8 +52,8 @@ bool try_accept(llama_grammar &grammar, llama_token token) {
 } // namespace
 
 Constraint::Constraint(const llama_vocab *vocab, const common_json &rules)
-    : vocab(vocab), lazy(rules.value("lazy", false)),
-      knows_markup(rules.value("knows_markup", false) && !lazy) {
+    : is_advanced_by_caller(rules.value("is_advanced_by_caller", false)), vocab(vocab),
+      lazy(rules.value("lazy", false)), knows_markup(rules.value("knows_markup", false) && !lazy) {
     const auto tokenize = [&](const std::string &text) {
         return common_tokenize(vocab, text, false, true);
     };
@@ -101,10 +101,20 @@ bool Constraint::grammar_applies() const {
     return state == REASONING_BUDGET_IDLE || state == REASONING_BUDGET_DONE;
 }
 
+bool Constraint::is_forcing() const {
+    return reasoning &&
+           common_reasoning_budget_get_state(reasoning.get()) == REASONING_BUDGET_FORCING;
+}
+
+bool Constraint::allows(const llama_token *tokens, size_t count) const {
+    if (is_forcing()) return false;
+    if (!grammar || !(lazy || grammar_applies())) return true;
+    llama_grammar ahead = *grammar;
+    return std::all_of(tokens, tokens + count, [&](llama_token t) { return try_accept(ahead, t); });
+}
+
 llama_token Constraint::forced() const {
-    if (!reasoning ||
-        common_reasoning_budget_get_state(reasoning.get()) != REASONING_BUDGET_FORCING)
-        return LLAMA_TOKEN_NULL;
+    if (is_waiting || !is_forcing()) return LLAMA_TOKEN_NULL;
     std::vector<llama_token_data> all(llama_vocab_n_tokens(vocab));
     for (size_t i = 0; i < all.size(); i++) all[i].id = i;
     llama_token_data_array view{all.data(), all.size(), -1, false};
@@ -114,7 +124,7 @@ llama_token Constraint::forced() const {
 }
 
 void Constraint::filter(std::vector<llama_token_data> &candidates) const {
-    if (grammar_applies()) drop_rejected(*grammar, candidates);
+    if (!is_waiting && grammar_applies()) drop_rejected(*grammar, candidates);
 }
 
 void Constraint::accept(llama_token token) {
@@ -136,7 +146,7 @@ void Constraint::accept(llama_token token) {
 }
 
 bool Constraint::guides_drafts() const {
-    return grammar_applies() && !grammar->awaiting_trigger &&
+    return !is_waiting && grammar_applies() && !grammar->awaiting_trigger &&
            grammar->stacks.size() <= MAX_DRAFT_STACKS;
 }
 

@@ -20,6 +20,12 @@ class Constraint {
     llama_token forced() const; // the next token of an enforced end of reasoning, if one is due
     void filter(std::vector<llama_token_data> &candidates) const;
     void accept(llama_token token);
+    bool allows(const llama_token *tokens, size_t count) const;
+
+    // The caller may hold tokens back, to learn whether a tag in them is only quoted. Any token is
+    // allowed while the constraint waits for those.
+    const bool is_advanced_by_caller;
+    bool is_waiting = false;
 
     // Drafts follow a copy of the grammar. `position` is that of the next draft token in the text,
     // and the copy starts afresh unless that follows on from the last call.
@@ -31,6 +37,7 @@ class Constraint {
   private:
     void advance_grammars(llama_token token);
     bool grammar_applies() const;
+    bool is_forcing() const;
     bool guides_drafts() const;
     void move_draft_to(int32_t position);
 

@@ -174,7 +174,7 @@ struct mtp_sampler {
 
     llama_token commit(llama_token token) {
         if (chain->adapts()) chain->adapt(logprob(token));
-        if (constraint) constraint->accept(token);
+        if (constraint && !constraint->is_advanced_by_caller) constraint->accept(token);
         accept(token);
         return token;
     }
@@ -231,6 +231,20 @@ void mtp_sampler_free(mtp_sampler *sampler) { delete sampler; }
 bool mtp_sampler_constrain(mtp_sampler *sampler, mtp_model *model, const char *rules) {
     return guarded([&] {
         sampler->constraint.emplace(model->vocab(), common_json::parse(rules));
+        return true;
+    });
+}
+
+bool mtp_sampler_allows(mtp_sampler *sampler, const int32_t *tokens, size_t count) {
+    return guarded([&] { return sampler->constraint.value().allows(tokens, count); });
+}
+
+bool mtp_sampler_advance(mtp_sampler *sampler, const int32_t *tokens, size_t count,
+                         bool then_wait) {
+    return guarded([&] {
+        Constraint &constraint = sampler->constraint.value();
+        for (size_t i = 0; i < count; i++) constraint.accept(tokens[i]);
+        constraint.is_waiting = then_wait;
         return true;
     });
 }

@@ -72,13 +72,14 @@ void Mirostat::truncate(llama_token_data_array &candidates) const {
     candidates.size = kept;
 }
 
-SamplerChain::SamplerChain(const llama_vocab *vocab, const std::vector<llama_logit_bias> &biases,
+SamplerChain::SamplerChain(const llama_vocab *vocab,
+                           const std::vector<llama_logit_bias> &given_biases,
                            const common_json &given) {
     const int32_t n_vocab = llama_vocab_n_tokens(vocab);
     const auto add = [&](llama_sampler *sampler, double chance = 1) {
         steps.push_back({llama_sampler_ptr(require(sampler, "")), chance});
     };
-    add(llama_sampler_init_logit_bias(n_vocab, biases.size(), biases.data()));
+    for (const llama_logit_bias &entry : given_biases) biases[entry.token] += entry.bias;
     for (const common_json &step : given) {
         const std::string name = step[0].get<std::string>();
         if (name == "mirostat") {
@@ -92,6 +93,9 @@ SamplerChain::SamplerChain(const llama_vocab *vocab, const std::vector<llama_log
 
 void SamplerChain::apply(llama_token_data_array &candidates, uint64_t seed,
                          int32_t position) const {
+    for (size_t i = 0; !biases.empty() && i < candidates.size; i++)
+        if (const auto found = biases.find(candidates.data[i].id); found != biases.end())
+            candidates.data[i].logit += found->second;
     llama_token coin = LLAMA_TOKEN_NULL; // negative ids, whose noise no token uses
     for (const Step &step : steps)
         if (step.chance >= 1 || uniform(noise_bits(seed, position, coin--)) < step.chance)

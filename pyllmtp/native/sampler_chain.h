@@ -6,6 +6,7 @@
 #include "llama-cpp.h"
 
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
 namespace pyllmtp {
@@ -32,6 +33,8 @@ class SamplerChain {
         llama_sampler_ptr sampler;
         double chance; // that it applies at a position
     };
+    // llama.cpp's sampler for these searches all candidates for each bias.
+    std::unordered_map<llama_token, float> biases;
     std::vector<Step> steps;
     std::optional<Mirostat> mirostat;
 };

@@ -29,6 +29,9 @@ struct mtp_sampler *mtp_sampler_new(struct mtp_model *model, const struct mtp_sa
                                     const int32_t *recent, size_t count);
 void mtp_sampler_free(struct mtp_sampler *sampler);
 bool mtp_sampler_constrain(struct mtp_sampler *sampler, struct mtp_model *model, const char *rules);
+bool mtp_sampler_allows(struct mtp_sampler *sampler, const int32_t *tokens, size_t count);
+bool mtp_sampler_advance(struct mtp_sampler *sampler, const int32_t *tokens, size_t count,
+                         bool then_wait);
 enum { MTP_BAD_LOGITS = -3 }; // they are all equal, or one is not a number
 int32_t mtp_sampler_sample(struct mtp_sampler *sampler, const float *logits, int32_t position);
 // The same token from only the `count` best logits, or MTP_NEEDS_ALL_LOGITS if the rest could

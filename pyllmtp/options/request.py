@@ -15,10 +15,17 @@ CHAT_ONLY = """chat_template_kwargs reasoning_budget reasoning_budget_message re
 reasoning_format""".split()
 
 _MAX_STOPS = 256
+_MAX_BIASED_TEXT = 256  # characters
 _SAMPLERS = tuple("penalties dry top_n_sigma top_k typ_p top_p min_p xtc temperature".split())
 _SAMPLER_LETTERS = dict(zip("edskypmxti", [*_SAMPLERS, "infill"], strict=True))
 _SAMPLER_ALIASES = {"temp": "temperature", "nucleus": "top_p", "typical_p": "typ_p"}
 _SAMPLER_ALIASES |= {"typical": "typ_p", "typ": "typ_p"}
+
+
+def short_text(key: int | str) -> int | str:
+    if isinstance(key, str) and len(key) > _MAX_BIASED_TEXT:
+        raise ValueError(f"a text with a bias may have {_MAX_BIASED_TEXT} characters")
+    return key
 
 
 def _usable_bias(bias: float) -> float:
@@ -51,6 +58,14 @@ def _parsed(value: object) -> object:
         raise ValueError("it is nested too deeply") from None
 
 
+def _unwrapped(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """OpenAI's APIs wrap a schema under these keys, which are no keywords of a schema."""
+    for key in "response_format", "format", "json_schema", "schema":
+        if isinstance(inner := schema.get(key), Mapping):
+            schema = inner
+    return schema
+
+
 def _sampler_names(given: str | Sequence[str]) -> list[str]:
     """Names in a list or with semicolons, or llama-server's string of letters."""
     if isinstance(given, str) and {*given} <= {*_SAMPLER_LETTERS} and given not in _SAMPLER_ALIASES:
@@ -68,7 +83,7 @@ _Penalty = Annotated[float, within(-100, 100)]
 _Stop = Annotated[str, Field(min_length=1, max_length=4096)]
 _Window = Annotated[int, within(-1)]
 _Limit = Annotated[Annotated[int, within(1)] | None, none_if(0, -1)]
-_TokenOrText = Annotated[int | str, Field(union_mode="left_to_right")]
+_TokenOrText = Annotated[int | str, Field(union_mode="left_to_right"), AfterValidator(short_text)]
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -194,14 +209,25 @@ class RequestOptions(TypedDict, total=False):
         Option(None, "The slot to run in. Default: the one with the most of the prompt."),
     ]
     json_schema: Annotated[
-        _Object | None, Option(None, "The answer is JSON that fits this schema.", "-j")
+        Annotated[_Object, AfterValidator(_unwrapped)] | None,
+        Option(None, "The answer is JSON that fits this schema.", "-j"),
     ]
     grammar: Annotated[str | None, Option(None, "The answer fits this GBNF grammar.")]
     prediction: Annotated[
         Annotated[str, Field(max_length=MAX_PREDICTION), BeforeValidator(_predicted_text)] | None,
         Option(None, "Text that the answer probably resembles. It changes only the speed."),
     ]
-    cache_prompt: Annotated[bool, Option(True, "Reuse the work of earlier requests.")]
+    cache_prompt: Annotated[
+        bool,
+        Option(
+            True,
+            "Reuse the work of earlier requests. If false, `cache_dir` does not get this one's.",
+        ),
+    ]
+    cache_salt: Annotated[
+        Annotated[str, Field(max_length=1024)] | None,
+        Option(None, "Requests share the prefix cache only if this is the same."),
+    ]
     chat_template_kwargs: Annotated[
         _Object | None, Option(None, "Variables for the template, such as `enable_thinking`.")
     ]

@@ -1,5 +1,7 @@
 """Templates by text, file or name, and the settings that reach them."""
 
+import json
+
 import pytest
 
 from pyllmtp import InvalidOptionError
@@ -58,3 +60,20 @@ def test_the_generation_prompt_can_be_left_out(tiny):
     assert tiny.apply_template(history, add_generation_prompt=False).text.endswith("b<|im_end|>\n")
     new_turn = tiny.apply_template(history, continue_final_message=False).text
     assert new_turn.endswith("b<|im_end|>\n<|im_start|>assistant\n<think>\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [(LOOP.removesuffix("{% endfor %}"), "Unexpected"), (LOOP.replace("}}", "}"), "m.content")],
+)
+def test_a_syntax_error_gives_the_parsers_reason(text, cause):
+    with pytest.raises(InvalidOptionError, match=f"(?s)does not parse.*{cause}"):
+        load(chat_template=text)
+
+
+def test_a_template_in_hugging_faces_json_file(tmp_path):
+    (file := tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": LOOP}))
+    with load(chat_template=file) as engine:
+        assert engine.chat_template == LOOP
+    with pytest.raises(InvalidOptionError, match="no single template"):
+        load(chat_template=json.dumps({"template": LOOP}))
