@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import signal
 import ssl
 import threading
@@ -89,7 +90,14 @@ def _folder(name: str | None, flag: str) -> Path | None:
 
 def _keys(args: argparse.Namespace) -> list[str]:
     lines = read_text(args.api_key_file).splitlines() if args.api_key_file else []
-    keys = listed(args.api_key) + " ".join(x for x in lines if not x.startswith("#")).split()
+    keys = listed(args.api_key)
+    for number, line in enumerate(lines, 1):
+        if len(words := re.sub(r"(^|\s)#.*", "", line).split()) > 1:
+            raise InvalidOptionError(
+                f"Line {number} of {args.api_key_file} has several words. Put one key on a line, "
+                "and start a comment with #."
+            )
+        keys += words
     if not keys and (args.api_key is not None or args.api_key_file):
         raise InvalidOptionError("The API key is empty. Give one, or leave out the flag.")
     return keys

@@ -10,7 +10,7 @@ SERVER_FLAGS = [
     Works("--port", "Default: 8080. With 0, any free one.", {"type": int}),
     Works("--reuse-port", "Share the port with other processes.", {"action": "store_true"}),
     Works("--api-key", "With commas. All routes but /health and the page need one.", {}),
-    Works("--api-key-file", "The same, one to a line.", {"metavar": "FILE"}),
+    Works("--api-key-file", "The same, one to a line. # starts a comment.", {"metavar": "FILE"}),
     Works("--ssl-key-file", "For HTTPS, in PEM.", {"metavar": "FILE"}),
     Works("--ssl-cert-file", "For HTTPS, in PEM.", {"metavar": "FILE"}),
     Works("--cors-origins", "Web origins to allow besides loopback, or *.", {"type": listed}),

@@ -13,6 +13,7 @@ from pyllmtp.results import Chunk, Completion
 from pyllmtp.server.replies.base import Answering, Reply
 from pyllmtp.server.replies.openai import ChatReply, TextReply
 from pyllmtp.server.requests.fields import Fields, Json
+from pyllmtp.server.requests.job import prompt_text
 from pyllmtp.server.requests.openai import ChatBody, TextBody
 
 Answer = Json | Iterator[Json]
@@ -31,7 +32,7 @@ def complete_text(engine: Engine, model: str, arguments: Mapping[str, Any]) -> A
         raise InvalidOptionError("prompt takes one text or one list of tokens.")
     prompt, about = prompts[0], Answering(engine, body.model or model, [])
     if body.echo:
-        about.prompts = [prompt if isinstance(prompt, str) else engine.detokenize(prompt)]
+        about.prompts = [prompt_text(engine, prompt)]
     if body.stream:
         return _events(TextReply(body, about), engine.stream(prompt, **request))
     return _whole(TextReply(body, about), engine.generate(prompt, **request))
@@ -83,7 +84,7 @@ def _in_our_words(arguments: Mapping[str, Any]) -> tuple[Json, Json]:
 
 
 def _whole(reply: ChatReply | TextReply, answer: Completion) -> Json:
-    reply.about.stats = [answer.stats]
+    reply.about.stats, reply.about.warnings = [answer.stats], answer.warnings
     return reply.whole([answer])
 
 
@@ -91,6 +92,7 @@ def _events(reply: Reply, chunks: Generator[Chunk, None, None]) -> Iterator[Json
     with closing(chunks):
         for chunk in chunks:
             reply.about.stats = [chunk.stats] if chunk.stats else []
+            reply.about.warnings = chunk.warnings
             yield from reply.events(0, chunk)
     yield from reply.end()
 

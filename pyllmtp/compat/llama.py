@@ -43,6 +43,7 @@ class Llama:
         self.chat_format: str | None = arguments.get("chat_format")
         self.set_seed(seed)
         options = {"progress": verbose} | engine_options(arguments, self._notices)
+        self._has_cache_dir = "cache_dir" in options
         self.engine = Engine(model_path, **options)  # type: ignore[arg-type]
         self.metadata = {
             key: str(value).lower() if isinstance(value, bool) else str(value)
@@ -115,7 +116,8 @@ class Llama:
         self._seeds = random.Random(None if seed in (-1, RANDOM_SEED) else seed)
 
     def reset(self) -> None:
-        self.engine.erase_slot(0)
+        if not self._has_cache_dir:  # which a reset must not erase
+            self.engine.erase_slot(0)
 
     def n_ctx(self) -> int:
         return self.engine.n_ctx

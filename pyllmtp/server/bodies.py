@@ -1,10 +1,13 @@
-"""Reads a request's body within limits, and parses it in a thread, since that can take seconds."""
+"""Reads a request's body within limits, and parses it in a thread, since that can take seconds.
+
+The work on a request ends when its client disconnects.
+"""
 
 import asyncio
 import json
 import re
 from collections.abc import Callable, Coroutine
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -14,8 +17,11 @@ from pydantic_core import from_json
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
-from pyllmtp.notices import Notices
+from pyllmtp.notices import ReplyWarnings
+
+Result = TypeVar("Result")
 
 MAX_BODY_BYTES = 64 << 20
 # Parsing holds the GIL, for a time that grows with these. A million token ids must fit.
@@ -37,15 +43,32 @@ class BodyRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             data = await _read(request)
-            arguments = adapter, data, request.app.state.notices
+            warnings = request.state.warnings = ReplyWarnings(request.app.state.notices)
+            arguments = adapter, data, warnings
             is_small = len(data) < _INLINE_BYTES
             body = _parse(*arguments) if is_small else await asyncio.to_thread(_parse, *arguments)
-            MutableHeaders(scope=request.scope)["content-type"] = (
-                "application/json"  # curl omits it
-            )
-            return await handler(_ParsedRequest(request, data, body))
+            if len(data) * (getattr(body, "n", None) or 1) > MAX_BODY_BYTES:
+                raise HTTPException(
+                    413, f"A body's size times its n may be {MAX_BODY_BYTES >> 20} MiB. Lower n."
+                )
+            headers = MutableHeaders(scope=request.scope)
+            headers["content-type"] = "application/json"  # curl omits it
+            work = handler(_ParsedRequest(request, data, body))
+            return await while_connected(work, request.receive) or Response(status_code=499)
 
         return handle
+
+
+async def while_connected(work: Coroutine[Any, Any, Result], receive: Receive) -> Result | None:
+    """The body must have been read, so that the only message left is a disconnect."""
+    task, gone = asyncio.create_task(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        task.cancel()
+        gone.cancel()
+        await asyncio.wait([task])
+    return None if task.cancelled() else task.result()
 
 
 class _ParsedRequest(Request):
@@ -61,6 +84,8 @@ class _ParsedRequest(Request):
 
 
 async def _read(request: Request) -> bytes:
+    if (coding := request.headers.get("content-encoding", "identity")).lower() != "identity":
+        raise HTTPException(415, f"The body is compressed, with {coding!r:.40}. Send it plain.")
     too_large = HTTPException(413, f"A body may have {MAX_BODY_BYTES >> 20} MiB. Send less.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -75,7 +100,7 @@ async def _read(request: Request) -> bytes:
     return bytes(data) or b"{}"
 
 
-def _parse(adapter: TypeAdapter[Any], data: bytes, notices: Notices) -> object:
+def _parse(adapter: TypeAdapter[Any], data: bytes, warnings: ReplyWarnings) -> object:
     try:
         text = data.decode(json.detect_encoding(data))
         data = _HALF_CHARACTER.sub(lambda found: found[1] or "\ufffd", text).encode()
@@ -86,10 +111,12 @@ def _parse(adapter: TypeAdapter[Any], data: bytes, notices: Notices) -> object:
                 "lists or objects. Send less.",
             )
         value = from_json(data, allow_inf_nan=False)  # which stops at a depth of 200
+    except UnicodeError as error:
+        raise HTTPException(400, f"The body must be JSON in UTF-8, and is not: {error}.") from None
     except ValueError as error:
         raise HTTPException(400, f"The body must be JSON, at most 200 deep: {error}.") from None
     try:
-        return adapter.validate_python(value, context=notices)
+        return adapter.validate_python(value, context=warnings)
     except ValidationError as error:
         errors = error.errors(include_url=False, include_input=False)
         raise RequestValidationError([e | {"loc": ("body", *e["loc"])} for e in errors]) from None

@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
-from pathlib import Path
 from time import monotonic
+from typing import IO
 
 from starlette.exceptions import HTTPException
 
@@ -25,8 +25,9 @@ class EngineHolder:
         self._woken: Engine | None = None
         self._n_users, self._last_use = 0, monotonic()
         self._change: asyncio.Future[None] | None = None  # falling asleep, or waking
-        self._session_folder: tempfile.TemporaryDirectory[str] | None = None
+        self._session: IO[bytes] | None = None  # it has no name, so it goes when the process does
         self.is_asleep = False
+        self.wake_failure = ""  # until a wake succeeds
 
     @property
     def is_loaded(self) -> bool:
@@ -69,13 +70,13 @@ class EngineHolder:
     def close(self) -> None:
         if self.is_loaded:
             self.engine.close()
-        if self._session_folder:
-            self._session_folder.cleanup()
+        if self._session:
+            self._session.close()
 
     def _sleep(self) -> None:
         try:
-            self._session_folder = tempfile.TemporaryDirectory(prefix="pyllmtp-")
-            self.engine.save_session(Path(self._session_folder.name, "session"))
+            self._session = tempfile.TemporaryFile()  # noqa: SIM115 (the wake closes it)
+            self.engine.save_session(self._session)
         except (PyllmtpError, OSError) as error:
             logger.warning("The conversations could not be kept for after the sleep. %s", error)
         self.engine.close()
@@ -86,11 +87,14 @@ class EngineHolder:
         try:
             self._woken = self._reload()
         except PyllmtpError as error:
-            raise HTTPException(503, f"The model could not be loaded again. {error}") from None
-        if self._session_folder:
-            with self._session_folder as folder:
+            self.wake_failure = f"The model could not be loaded again. {error}"
+            raise HTTPException(503, self.wake_failure) from None
+        session, self._session, self.wake_failure = self._session, None, ""
+        if session:
+            with session:
                 try:
-                    self._woken.load_session(Path(folder, "session"))
+                    session.seek(0)
+                    self._woken.load_session(session)
                 except SessionError as error:
                     logger.warning("The conversations from before the sleep are lost. %s", error)
         self.is_asleep = False

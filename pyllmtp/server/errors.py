@@ -68,7 +68,7 @@ def _explained(error: Exception) -> tuple[int, str]:
         case RequestValidationError():
             # A union gives an error for each member. The deepest is for the one the client meant.
             worst = max(error.errors(), key=lambda complaint: len(complaint["loc"]))
-            parts = [str(p) for p in worst["loc"][1:] if p != "str" and "[" not in str(p)]
+            parts = [f"{p!s:.80}" for p in worst["loc"][1:] if p != "str" and "[" not in str(p)]
             return (
                 400,
                 f"{'.'.join(parts) or 'The body'}: {worst['msg'].removeprefix('Value error, ')}.",
@@ -80,6 +80,7 @@ def _explained(error: Exception) -> tuple[int, str]:
         case DecodeError():
             return 500, str(error)
         case PyllmtpError():
-            return 503, "The server is shutting down."
+            is_closed = type(error) is PyllmtpError
+            return 503, "The server is shutting down." if is_closed else str(error)
     logger.error("A request failed.", exc_info=error)
     return 500, "An internal error, which the server's log shows. Please report it."

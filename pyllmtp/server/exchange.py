@@ -10,7 +10,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pyllmtp.decode.engine_loop import AsyncStream
+from pyllmtp.errors import ContextOverflowError
 from pyllmtp.results import Chunk, Completion
+from pyllmtp.server.bodies import while_connected
 from pyllmtp.server.errors import error_body, error_response
 from pyllmtp.server.replies.base import Answering, Reply, encode_event, timings
 from pyllmtp.server.request_log import log_answer
@@ -33,21 +35,13 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        work = asyncio.create_task(self._answer(scope, receive))
-        gone = asyncio.ensure_future(receive())  # the body has been read, so this is a disconnect
-        try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            work.cancel()
-            gone.cancel()
-            await asyncio.wait([work])
-        if not work.cancelled():
-            work.result()
+        await while_connected(self._answer(scope, receive), receive)
 
     async def _answer(self, scope: Scope, receive: Receive) -> None:
+        owner, warnings = scope["state"]["owner"], scope["state"]["warnings"].lines
         try:
             async with (
-                self._service.run(self._body) as (about, self._streams),
+                self._service.run(self._body, owner, warnings) as (about, self._streams),
                 aclosing(self._chunks(about)) as chunks,
             ):
                 if self._body.stream:
@@ -55,12 +49,23 @@ class Exchange(Response):
                 else:
                     await self._whole(self._reply(about), chunks)
         except Exception as error:
-            response = error_response(scope["path"], error)
-            if not self._begun:  # otherwise the connection breaks, which clients do notice
-                await response(scope, receive, self._send)
+            await self._refuse(scope, receive, error)
         finally:
             for index, stream in enumerate(self._streams):
                 log_answer(scope["path"], stream.stats, self._endings.get(index, "unfinished"))
+
+    async def _refuse(self, scope: Scope, receive: Receive, error: Exception) -> None:
+        if self._body.stream and isinstance(error, ContextOverflowError):
+            reply = self._reply(Answering(self._service.holder.engine, self._service.name, []))
+            if reply.streams_overflow:
+                events = [*reply.start(), reply.failure(error_body(scope["path"], error)[1])]
+                return await self._write(
+                    "".join(map(encode_event, events)), "text/event-stream", more=False
+                )
+        response = error_response(scope["path"], error)
+        if not self._begun:  # otherwise the connection breaks, which clients do notice
+            await response(scope, receive, self._send)
+        return None
 
     async def _chunks(self, about: Answering) -> Chunks:
         """The chunks of all the answers, as they come."""

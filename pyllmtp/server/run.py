@@ -15,6 +15,7 @@ from pyllmtp.server.service import Service, Settings
 
 _GRACE = 2  # seconds for a client to receive the error that ends its request
 _UNHEALTHY = 3  # seconds for which /health shows a failed device, before the server exits
+_SPARE_THREADS = 64  # besides one for each request that may wait, so that none waits for a thread
 _IDLE_CONNECTION = 600  # seconds; longer than clients keep one, so that they never reuse a dead one
 
 
@@ -50,6 +51,8 @@ class Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         service, seconds = self._service, self._service.settings.sleep_after
+        threads = ThreadPoolExecutor(service.settings.max_queue + _SPARE_THREADS)
+        asyncio.get_running_loop().set_default_executor(threads)
         if not seconds:
             return await super().main_loop()
         timer = asyncio.create_task(service.holder.sleep_when_idle(seconds, service.model_facts))

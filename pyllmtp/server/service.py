@@ -1,17 +1,19 @@
 """The engine as the routes see it, behind a queue of bounded length."""
 
-import asyncio
+import hashlib
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
 
+from pyllmtp.cancellation import in_thread
 from pyllmtp.decode.engine_loop import AsyncStream
 from pyllmtp.engine import Engine
 from pyllmtp.errors import InvalidOptionError
@@ -21,6 +23,7 @@ from pyllmtp.server.engine_holder import EngineHolder
 from pyllmtp.server.metrics import Metrics
 from pyllmtp.server.replies.base import Answering
 from pyllmtp.server.requests.base import Body
+from pyllmtp.server.requests.job import GenerationJob, prompt_text
 from pyllmtp.server.response_store import ResponseStore
 
 Result = TypeVar("Result")
@@ -68,41 +71,55 @@ class Service:
     async def call(self, function: Callable[[Engine], Result]) -> Result:
         """Run `function` in a thread, so that the event loop stays free."""
         async with self._admission() as engine:
-            return await asyncio.to_thread(function, engine)
+            return await in_thread(partial(function, engine))
 
-    async def render(self, body: Body) -> RenderedChat:
+    async def render(self, body: Body, owner: str) -> RenderedChat:
         def rendered(engine: Engine) -> RenderedChat:
             job = body.job()
-            messages = job.engine_messages(engine, self.notices)
-            return engine.apply_template(messages, job.tools, **job.request(engine, self.defaults))
+            request = self._request(engine, job, owner)
+            return engine.apply_template(job.engine_messages, job.tools, **request)
 
         async with self.holder.awake() as engine:
-            return await asyncio.to_thread(rendered, engine)
+            return await in_thread(partial(rendered, engine))
 
     @asynccontextmanager
-    async def run(self, body: Body) -> AsyncIterator[tuple[Answering, list[AsyncStream]]]:
+    async def run(
+        self, body: Body, owner: str, warnings: Sequence[str]
+    ) -> AsyncIterator[tuple[Answering, list[AsyncStream]]]:
+        """`owner` stands for the API key, and `warnings` are those about the body."""
         async with self._admission() as engine:
-            about, streams = await asyncio.to_thread(self._start, engine, body)
+            about, streams = await in_thread(partial(self._start, engine, body, owner))
+            about.warnings = [*warnings, *streams[0].warnings]
             try:
                 yield about, streams
             finally:
                 for stream in streams:
                     self.metrics.record(stream.stats)
 
-    def _start(self, engine: Engine, body: Body) -> tuple[Answering, list[AsyncStream]]:
-        job = body.job()
+    def _request(self, engine: Engine, job: GenerationJob, owner: str) -> dict[str, Any]:
+        """Each API key has a prefix cache of its own, which `cache_salt` can divide further."""
         request = job.request(engine, self.defaults)
+        if owner:
+            salt = f"{owner} {request.get('cache_salt') or ''}"
+            request["cache_salt"] = hashlib.sha256(salt.encode()).hexdigest()
+        return request
+
+    def _start(self, engine: Engine, body: Body, owner: str) -> tuple[Answering, list[AsyncStream]]:
+        job = body.job()
+        request = self._request(engine, job, owner)
         copies, texts = [request] * job.n, list[str]()
         if (seed := request.get("seed")) is not None and seed >= 0:
             copies = [request | {"seed": (seed + i) % 2**64} for i in range(job.n)]
         if job.messages is not None:
-            messages = job.engine_messages(engine, self.notices)
+            messages = job.engine_messages
             streams = [engine.astream_chat(messages, job.tools, **copy) for copy in copies]
         else:
             prompts = job.engine_prompts(engine, request)
-            streams = [engine.astream(prompt, **copy) for prompt in prompts for copy in copies]
+            # One copy of each prompt comes first, so that a bad one is refused before the rest.
+            by_copy = [[engine.astream(prompt, **copy) for prompt in prompts] for copy in copies]
+            streams = [stream for of_prompt in zip(*by_copy, strict=True) for stream in of_prompt]
             for prompt in prompts if job.shows_prompts else ():
-                texts += [prompt if isinstance(prompt, str) else engine.detokenize(prompt)] * job.n
+                texts += [prompt_text(engine, prompt)] * job.n
         stats = [stream.stats for stream in streams]
         return Answering(engine, self.name, stats, job.n, texts, request), streams
 

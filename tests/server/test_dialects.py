@@ -260,3 +260,23 @@ def test_an_overlong_prompt_in_the_words_that_make_agents_compact(server):
         "exceed_context_size_error",
         2048,
     )
+
+
+def test_an_overlong_prompt_fails_a_stream_of_responses_as_codex_expects(server):
+    *_, last = server.openai.responses.create(model="m", input="word " * 3000, stream=True)
+    assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")
+
+
+def test_a_response_repeats_its_request_and_lists_its_input(server):
+    tools = [{"type": "function"} | WEATHER["function"]]
+    request = {"instructions": "Be brief.", "metadata": {"a": "b"}, "max_output_tokens": 1}
+    response = respond(server, False, input=[user(text) for text in "abc"], tools=tools, **request)
+    assert response.model_dump(include=request.keys()) == request
+    assert response.tools[0].parameters == WEATHER["function"]["parameters"]
+    items = server.openai.responses.input_items.list(response.id, limit=2)
+    assert [item.content[0].text for item in items] == ["c", "b", "a"]
+
+
+def test_the_models_through_anthropics_sdk(server):
+    (model,) = server.anthropic.models.list()
+    assert (model.type, model.display_name, model.created_at.year > 2000) == ("model", "tiny", True)

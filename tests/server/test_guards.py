@@ -1,14 +1,18 @@
 """Keys, origins, limits, and clients that wait, stall or leave."""
 
+import gzip
 import json
 import socket
+import sys
 import threading
+import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
 from pyllmtp.decode.target import ModelTarget
+from pyllmtp.llama.model import Model
 from pyllmtp.server import bodies
 from tests.cache.test_prefix import words
 from tests.conftest import load, user
@@ -174,3 +178,69 @@ def test_a_reader_that_stalls_holds_up_nobody(http, engine):
         assert http.post("/v1/messages", json=HELLO).json()["usage"]["output_tokens"] == 2
         assert sum(engine.load) == 1
     wait_until(lambda: engine.load == (0, 0))
+
+
+def test_a_body_in_an_encoding_that_is_not_read_is_refused_by_name(http):
+    body = json.dumps({"content": "Café"}, ensure_ascii=False)
+    assert (
+        "UTF-8" in http.post("/tokenize", content=body.encode("latin-1")).json()["error"]["message"]
+    )
+    packed = http.post(
+        "/tokenize", content=gzip.compress(body.encode()), headers={"content-encoding": "gzip"}
+    )
+    assert packed.status_code == 415 and "gzip" in packed.text
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("/v1/completions", {"prompt": [1, "ab cd " * 500_000]}, "context"),
+        ("/v1/completions", {"prompt": ["Hi", "ab cd " * 40_000], "n": 128}, "context"),
+        ("/v1/completions", {"prompt": "a" * 300_000, "n": 256}, "times its n"),
+        ("/v1/completions", {"prompt": "a", "logit_bias": {"a" * 300: 1}}, "256 characters"),
+        ("/v1/messages", {"messages": [user("a")] * 9000}, "8192 messages"),
+        (
+            "/v1/responses",
+            {"input": "a", "tools": [{"name": f"t{i}"} for i in range(3000)]},
+            "1024 tools",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_oversized_request_is_refused_before_the_work(
+    http, engine, monkeypatch, path, body, cause
+):
+    sizes, tokenize = [], Model.tokenize
+    monkeypatch.setattr(
+        Model, "tokenize", lambda m, text, *a: sizes.append(len(text)) or tokenize(m, text, *a)
+    )
+    reply = http.post(path, json=body)
+    assert reply.status_code in (400, 413) and cause in reply.text
+    assert sum(sizes) < 200_000 and len(sizes) < 50
+
+
+@pytest.mark.parametrize(
+    "texts", [["a few words"] * 5000, [list(range(1000, 1900))] * 200], ids=["many", "long"]
+)
+def test_embeddings_hold_up_nobody_and_stop_with_their_clients(texts):
+    engine = load(embeddings=True, pooling="mean", n_ubatch=32)
+    body, embedder = json.dumps({"input": texts}).encode(), engine._resources.embedder
+    head = (
+        f"POST /v1/embeddings HTTP/1.1\r\nhost: a\r\ncontent-length: {len(body)}\r\n\r\n".encode()
+    )
+    with engine, serving(engine) as url, client_for(url) as http:
+        with ExitStack() as clients:
+            for _ in range(12):
+                address = http.base_url.host, http.base_url.port
+                clients.enter_context(socket.create_connection(address)).sendall(head + body)
+            wait_until(lambda: embedder.n_decodes > 5)
+            http.post("/completion", json={"prompt": "Hi", "n_predict": 2}).raise_for_status()
+        wait_until(lambda: not any(map(is_embedding, sys._current_frames().values())))
+        assert embedder.n_decodes < 5000  # one client's whole work
+
+
+def is_embedding(frame):
+    return any(
+        f.f_code.co_filename.endswith("routes/embeddings.py")
+        for f, _ in traceback.walk_stack(frame)
+    )

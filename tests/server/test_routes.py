@@ -3,6 +3,7 @@
 import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from langchain_openai import OpenAI
@@ -186,3 +187,16 @@ def test_a_sleeping_server_frees_the_model_and_keeps_the_conversations():
         for reply in again:
             assert reply["tokens_predicted"] == first["tokens_predicted"]
             assert reply["timings"]["cache_n"] == len(LONG) - 1
+
+
+def test_a_failed_wake_shows_in_the_health_until_one_succeeds():
+    engine, models = load(), iter([Path("absent.gguf"), "tiny"])
+    with (
+        serving(engine, sleep_after=0.3, reload=lambda: load(next(models))) as url,
+        client_for(url) as http,
+    ):
+        wait_until(lambda: is_closed(engine))
+        for status in 503, 200:
+            assert http.post("/tokenize", json={}).status_code == status
+            assert (reply := http.get("/health")).status_code == status
+            assert ("absent.gguf" in reply.text) == (status == 503)

@@ -51,7 +51,7 @@ class MessagesReply(Reply):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": self._usage(),
-        }
+        } | self.about.warned
 
     def _ending(self, last: Chunk | Completion) -> Json:
         reason = "stop_sequence" if last.stop else _STOP_REASONS[last.finish_reason or "stop"]

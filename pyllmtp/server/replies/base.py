@@ -24,9 +24,14 @@ class Answering:
     n: int = 1  # answers to each prompt
     prompts: Sequence[str] = ()  # if the job shows them
     settings: Json = field(default_factory=dict)  # the request options that were given
+    warnings: Sequence[str] = ()
     slots: dict[int, int] = field(default_factory=dict)
     created: int = field(default_factory=lambda: int(time.time()))
     id: str = field(default_factory=lambda: secrets.token_hex(12))
+
+    @property
+    def warned(self) -> Json:
+        return {"warnings": [*self.warnings]} if self.warnings else {}
 
     def fills_context(self, index: int = 0) -> bool:
         stats = self.stats[index]
@@ -37,6 +42,7 @@ class Reply:
     """Events that have a `type` are sent under that name. `index` says which answer is meant."""
 
     last_word = ""
+    streams_overflow = False  # whether a stream tells of too long a prompt in events, with 200
 
     def __init__(self, about: Answering) -> None:
         self.about = about
@@ -79,6 +85,18 @@ def timings(stats: Stats) -> Json:
             f"{name}_per_second": count / seconds if seconds else 0.0,
         }
     return fields | {"draft_n": stats.drafted, "draft_n_accepted": stats.accepted}
+
+
+def listing(entries: list[Json], has_more: bool = False) -> Json:
+    """A page of a list, as both OpenAI and Anthropic give it."""
+    first, last = (entries[0]["id"], entries[-1]["id"]) if entries else (None, None)
+    return {
+        "object": "list",
+        "data": entries,
+        "first_id": first,
+        "last_id": last,
+        "has_more": has_more,
+    }
 
 
 def partial_arguments(text: str) -> Json:

@@ -5,24 +5,25 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from pyllmtp.embedding import normalized
+from pyllmtp.embedding import Scales, normalized
 from pyllmtp.engine import Engine
 from pyllmtp.errors import InvalidOptionError
+from pyllmtp.inputs import MixedPrompt
 from pyllmtp.llama import Floats
 from pyllmtp.server.requests.embeddings import EmbeddingsBody, RerankBody
 from pyllmtp.server.requests.fields import Json
-from pyllmtp.server.requests.job import mixed_tokens
 
 
 def token_lists(engine: Engine, body: EmbeddingsBody) -> list[list[int]]:
     return [
-        engine.embedding_prompt(p) if isinstance(p, str) else mixed_tokens(engine, p)
-        for p in body.input
+        engine.embedding_prompt(p if isinstance(p, str) else MixedPrompt(p)) for p in body.input
     ]
 
 
-def pooled(engine: Engine, prompts: list[list[int]], body: EmbeddingsBody, norm: int) -> Floats:
-    rows = engine.embed(prompts, normalize=-1)
+def pooled(
+    engine: Engine, prompts: list[list[int]], body: EmbeddingsBody, norm: int, scales: Scales
+) -> Floats:
+    rows = engine.embed(prompts, normalize=-1, lora_scales=scales)
     if (body.dimensions or 0) > rows.shape[1]:
         raise InvalidOptionError(f"dimensions can be at most the model's {rows.shape[1]}.")
     return normalized(

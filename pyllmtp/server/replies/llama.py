@@ -73,7 +73,7 @@ class CompletionReply(Reply):
             "truncated": about.fills_context(index),
             "tokens_cached": stats.prompt_tokens + stats.completion_tokens - 1,
             "timings": timings(stats),
-        }
+        } | about.warned
 
     def _chosen(self, reply: Json) -> Json:
         def step(value: Any, key: str) -> Any:
@@ -88,6 +88,7 @@ class CompletionReply(Reply):
 def generation_settings(engine: Engine, given: Mapping[str, Any]) -> Json:
     """The options in effect, with llama-server's names for them beside ours."""
     ours = engine.request_defaults | dict(given)
+    del ours["cache_salt"]
     biases, stop = (ours["logit_bias"] or {}).items(), ours["stop"] or []
     scales = ours["lora_scales"] or [scale for _, scale in engine.lora]
     return ours | {

@@ -26,7 +26,12 @@ class _ChoiceReply(Reply):
         choices = [
             self._choice(i, answer) | self._ending(answer) for i, answer in enumerate(answers)
         ]
-        return self._envelope(*choices) | {"object": self.whole_object} | self._totals()
+        return (
+            self._envelope(*choices)
+            | {"object": self.whole_object}
+            | self._totals()
+            | self.about.warned
+        )
 
     def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
         # Some clients stop reading at a finish_reason, so the last text comes before it.
@@ -35,7 +40,7 @@ class _ChoiceReply(Reply):
         if chunk.stats:
             nothing = Chunk("", [], None if chunk.logprobs is None else [])
             choice = self._choice(index, nothing) | self._ending(chunk)
-            yield self._envelope(choice) | {"timings": timings(chunk.stats)}
+            yield self._envelope(choice) | {"timings": timings(chunk.stats)} | self.about.warned
 
     def end(self) -> Iterator[Json]:
         if self._with_usage:

@@ -14,6 +14,8 @@ _PART_TYPES = {"reasoning": "reasoning_text", "text": "output_text"}
 
 
 class ResponsesReply(Reply):
+    streams_overflow = True  # Codex compacts its history only on such an event
+
     def __init__(
         self, body: ResponsesBody, on_finish: Callable[[Json], None], about: Answering
     ) -> None:
@@ -27,14 +29,17 @@ class ResponsesReply(Reply):
         return self._finished(Blocks.of(answers[0]), answers[0].finish_reason)
 
     def start(self) -> Iterator[Json]:
-        yield self._event("created", response=self._response("in_progress"))
+        yield self._event("created", response=self._response("in_progress") | self._request())
         yield self.keep_alive()
 
     def keep_alive(self) -> Json:
         return self._event("in_progress", response=self._response("in_progress"))
 
     def failure(self, body: Json) -> Json:
-        error = {"code": "server_error", "message": body["error"]["message"]}
+        error = {
+            "code": body["error"].get("code") or "server_error",
+            "message": body["error"]["message"],
+        }
         return self._event("failed", response=self._response("failed") | {"error": error})
 
     def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
@@ -127,26 +132,46 @@ class ResponsesReply(Reply):
             "previous_response_id": self._body.previous_response_id,
         }
 
+    def _request(self) -> Json:
+        """What a response repeats. It can be large, so the keep-alives leave it out."""
+        body, how = self._body, dict[str, Any](by_alias=True, exclude_none=True)
+        tools = (tool for tool in body.tools or () if tool.type != "hosted")
+        settings = self.about.engine.request_defaults | self.about.settings
+        return {
+            "instructions": body.instructions,
+            "tools": [{"description": ""} | tool.model_dump(**how) for tool in tools],
+            "metadata": body.metadata or {},
+            "text": body.text.model_dump(**how) if body.text else {"format": {"type": "text"}},
+            "reasoning": body.reasoning and body.reasoning.model_dump(**how),
+            "max_output_tokens": settings["max_tokens"],
+            "temperature": settings["temperature"],
+            "top_p": settings["top_p"],
+        } | self.about.warned
+
     def _finished(self, blocks: list[Block], finish_reason: str) -> Json:
         stats, cut_off = self.about.stats[0], finish_reason == "length"
         reasoning = "".join(block.text for block in blocks if block.kind == "reasoning")
         n_reasoning = len(self.about.engine.tokenize(reasoning, add_special=False))
-        response = self._response("incomplete" if cut_off else "completed") | {
-            "output": [self._item(block) for block in blocks],
-            "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
-            "usage": {
-                "input_tokens": stats.prompt_tokens,
-                "input_tokens_details": {
-                    "cached_tokens": stats.cached_tokens,
-                    "cache_write_tokens": 0,  # the tokens that a provider bills for caching
+        response = (
+            self._response("incomplete" if cut_off else "completed")
+            | self._request()
+            | {
+                "output": [self._item(block) for block in blocks],
+                "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
+                "usage": {
+                    "input_tokens": stats.prompt_tokens,
+                    "input_tokens_details": {
+                        "cached_tokens": stats.cached_tokens,
+                        "cache_write_tokens": 0,  # the tokens that a provider bills for caching
+                    },
+                    "output_tokens": stats.completion_tokens,
+                    "output_tokens_details": {
+                        "reasoning_tokens": min(n_reasoning, stats.completion_tokens)
+                    },
+                    "total_tokens": stats.prompt_tokens + stats.completion_tokens,
                 },
-                "output_tokens": stats.completion_tokens,
-                "output_tokens_details": {
-                    "reasoning_tokens": min(n_reasoning, stats.completion_tokens)
-                },
-                "total_tokens": stats.prompt_tokens + stats.completion_tokens,
-            },
-            "timings": timings(stats),
-        }
+                "timings": timings(stats),
+            }
+        )
         self._on_finish(response)
         return response

@@ -8,9 +8,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import ValidationInfo, model_validator
 
 from pyllmtp.server.requests.base import Body, Format
-from pyllmtp.server.requests.fields import Fields, Json, ListOf, Refusal, notice
+from pyllmtp.server.requests.fields import Fields, Json, ListOf, Refusal, as_other, only_one, warn
 from pyllmtp.server.requests.job import GenerationJob, text_part
-from pyllmtp.server.requests.other_blocks import as_text
 
 _BLOCK_TYPES = """text image document search_result compaction thinking redacted_thinking tool_use
 tool_result""".split()
@@ -33,8 +32,8 @@ class Source(Fields):
 
 
 class Block(Fields):
-    ignored = """cache_control caller citations data encrypted_content signature status tool_changes
-    toolset_name transformations""".split()
+    ignored = "cache_control caller data encrypted_content signature status toolset_name".split()
+    unheeded = "citations", "tool_changes", "transformations"
     type: str
     text: str = ""
     thinking: str = ""
@@ -47,13 +46,12 @@ class Block(Fields):
     tool_use_id: str = ""
     is_error: bool | None = None
     content: "str | ListOf[Block] | None" = None
+    other: Json | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _of_a_known_type(cls, block: Any, info: ValidationInfo) -> Any:
-        if isinstance(block, dict) and "type" in block and block["type"] not in _BLOCK_TYPES:
-            return text_part(as_text(block, info))
-        return block
+    def _of_a_known_type(cls, block: Any) -> Any:
+        return as_other(block, _BLOCK_TYPES)
 
     def parts(self) -> list[Json]:
         source = self.source if isinstance(self.source, Source) else Source(type="url")
@@ -62,6 +60,8 @@ class Block(Fields):
         match self.type:
             case "text":
                 return [text_part(self.text)]
+            case "other" if self.other:
+                return [self.other]
             case "image":
                 return [{"type": "image", "image": source.data_url}]
             case "document" if source.type != "content":
@@ -72,13 +72,13 @@ class Block(Fields):
 
 
 class OutputConfig(Fields):
-    ignored = ("task_budget",)
+    unheeded = ("task_budget",)
     format: Format | None = None
     effort: str | None = None
 
 
 class Message(Fields):
-    ignored = ("clear_at",)
+    unheeded = ("clear_at",)
     role: Literal["system", "user", "assistant"]
     content: str | ListOf[Block] = ""
     output_config: OutputConfig | None = None
@@ -102,7 +102,7 @@ class Tool(Fields):
             raise ValueError(f"the built-in tool {kind} is not supported. Give it an input_schema")
         if kind == "custom":
             return tool
-        notice(info, f"Ignoring the tool {kind!r:.60}, which only its provider can run.")
+        warn(info, f"Ignoring the tool {kind!r:.60}, which only its provider can run.")
         return {"type": "hosted"}
 
     def function(self) -> Json:
@@ -129,10 +129,11 @@ class Thinking(Fields):
 class MessagesBody(Body):
     ignored: ClassVar[Collection[str]] = [
         *Body.ignored,
-        *"""betas billing_policy cache_control context_management diagnostics fallback_credit_token
+        *"""betas billing_policy cache_control diagnostics fallback_credit_token
         fallbacks inference_geo metadata server_timeout_minutes service_tier speed user_profile_id
         workspace_id""".split(),
     ]
+    unheeded = ("context_management",)
     refused: ClassVar[Mapping[str, Refusal]] = {
         **Body.refused,
         "container": Refusal("This server runs no code."),
@@ -153,7 +154,8 @@ class MessagesBody(Body):
     def job(self) -> GenerationJob:
         choice = self.tool_choice or ToolChoice()
         configs = [c for c in (self.output_config, *(m.output_config for m in self.messages)) if c]
-        shape = next((c.format for c in reversed(configs) if c.format), self.output_format)
+        shape = next((c.format for c in reversed(configs) if c.format), None)
+        shape = only_one("output formats", shape, self.output_format)
         ours: Json = {"any": "required", "tool": {"function": {"name": choice.name}}}
         options = {
             "json_schema": shape and shape.schema_of_answer(),
@@ -191,18 +193,17 @@ def _messages(turn: Message) -> list[Json]:
         for block in blocks
         if block.type == "tool_result"
     ]
-    if results:
-        # Agents put reminders beside tool results. As a user message they would end the tool loop:
-        # the template would drop the loop's reasoning, and the cached prefix would no longer match.
-        results[-1]["content"] += _parts(blocks)
-        return results
-    if turn.role == "system" and not turn.content:  # it only changes a setting
-        return []
     calls = [
         {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
         for block in blocks
         if block.type == "tool_use"
     ]
-    reasoning = "".join(block.thinking for block in blocks)
-    message = {"role": turn.role, "content": _parts(blocks)}
-    return [message | {"reasoning": reasoning, "tool_calls": calls}]
+    rest = {"reasoning": "".join(block.thinking for block in blocks), "tool_calls": calls}
+    if results:
+        # Agents put reminders beside tool results. As a user message they would end the tool loop:
+        # the template would drop the loop's reasoning, and the cached prefix would no longer match.
+        results[-1] |= rest | {"content": results[-1]["content"] + _parts(blocks)}
+        return results
+    if turn.role == "system" and not turn.content:  # it only changes a setting
+        return []
+    return [{"role": turn.role, "content": _parts(blocks)} | rest]

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_type_hints
 
-from pydantic import Field, create_model, model_validator
+from pydantic import AfterValidator, Field, create_model, model_validator
 
 from pyllmtp.grammar.rules import Rules
 from pyllmtp.grammar.strings import pattern_grammar
 from pyllmtp.options import RequestOptions, declared
-from pyllmtp.server.requests.fields import Fields, Json, ListOf, Refusal
+from pyllmtp.options.request import short_text
+from pyllmtp.server.requests.fields import Fields, Json, ListOf, Refusal, only_one
 from pyllmtp.server.requests.job import MAX_ANSWERS, GenerationJob
 
 _SPELLINGS = {
@@ -17,14 +18,13 @@ _SPELLINGS = {
     "max_output_tokens": "max_tokens",
     "max_new_tokens": "max_tokens",
     "n_cmpl": "n",
-    "stop_sequences": "stop",
     "repetition_penalty": "repeat_penalty",
     "speculative.n_max": "n_max",
     "reasoning_budget_tokens": "reasoning_budget",
     "thinking_budget_tokens": "reasoning_budget",
-    "guided_json": "json_schema",
-    "guided_grammar": "grammar",
 }
+_GUIDED = "choice", "regex", "json", "grammar"  # vLLM's older names for structured_outputs
+_ANY_OBJECT = {"type": "object"}
 _NOT_FIELDS = "logprobs", "logits_processor", "stopping_criteria"  # each API has its own logprobs
 _OPTION_FIELDS: Json = {
     name: (hint | None, Field(None, description=declared(RequestOptions)[name].help))
@@ -55,36 +55,42 @@ class Format(Fields):
     bare: Json | None = Field(None, alias="schema")
 
     def schema_of_answer(self) -> Any:
-        schema = (self.json_schema or {}).get("schema", self.bare)
-        return None if self.type == "text" else {"type": "object"} if schema is None else schema
+        wrapped = self.json_schema if (self.json_schema or {}).keys() - {*self.ignored} else None
+        schema = only_one("schemas", wrapped and wrapped.get("schema", wrapped), self.bare)
+        return _ANY_OBJECT if schema is None and self.type != "text" else schema
 
 
 class StructuredOutputs(Fields):
     """vLLM's constraints."""
 
-    ignored = "disable_fallback", "disable_additional_properties"
+    ignored = ("disable_fallback",)
     refused: ClassVar[Mapping[str, Refusal]] = dict.fromkeys(
-        ["structural_tag", "whitespace_pattern", "disable_any_whitespace"],
+        [
+            "structural_tag",
+            "whitespace_pattern",
+            "disable_any_whitespace",
+            "disable_additional_properties",
+        ],
         Refusal("Use a grammar."),
     )
     json_: Json | str | None = Field(None, alias="json")
     json_object: bool | None = None
-    choice: ListOf[str] | None = None
+    choice: Annotated[ListOf[str], Field(min_length=1)] | None = None
     regex: str | None = None
     grammar: str | None = None
 
     def options(self) -> Json:
-        grammar, rules = self.grammar, Rules("choice")
-        if self.choice:
-            grammar = f"root ::= {rules.one_of(self.choice)}\n{rules.text}"
-        elif self.regex is not None:
-            grammar = pattern_grammar(self.regex)
-        schema = {"type": "object"} if self.json_object else self.json_
-        return {"json_schema": schema, "grammar": grammar}
+        rules = Rules("choice")
+        choice = self.choice and f"root ::= {rules.one_of(self.choice)}\n{rules.text}"
+        pattern = None if self.regex is None else pattern_grammar(self.regex)
+        return {
+            "json_schema": _ANY_OBJECT if self.json_object and self.json_ is None else self.json_,
+            "grammar": only_one("constraints", choice, pattern, self.grammar or None),
+        }
 
 
 class Body(_Options):
-    ignored: ClassVar[Collection[str]] = """adaptive_decay backend_sampling cache_salt n_cache_reuse
+    ignored: ClassVar[Collection[str]] = """adaptive_decay backend_sampling n_cache_reuse
     n_discard n_keep priority reasoning_control request_id speculative.n_min speculative.p_min
     speculative.ngram_min_hits speculative.ngram_size_m speculative.ngram_size_n speculative.type
     sse_ping_interval t_max_prompt_ms verbose""".split()
@@ -114,7 +120,10 @@ class Body(_Options):
     structured_outputs: StructuredOutputs | None = None
     timings_per_token: bool | None = None
     return_progress: bool | None = None
-    text_biases: ListOf[tuple[str, Annotated[float, Field(le=1e30)]]] | None = None
+    text_biases: (
+        ListOf[tuple[Annotated[str, AfterValidator(short_text)], Annotated[float, Field(le=1e30)]]]
+        | None
+    ) = None
 
     @model_validator(mode="before")
     @classmethod
@@ -128,13 +137,16 @@ class Body(_Options):
         for theirs, ours in _SPELLINGS.items():
             if (value := body.pop(theirs, None)) is not None:
                 body[ours] = value
-        guided = {name: body.pop(f"guided_{name}", None) for name in ("choice", "regex")}
-        if guided != dict.fromkeys(guided):
-            body["structured_outputs"] = guided
+        guided = {name: body.pop(f"guided_{name}", None) for name in _GUIDED}
+        if guided := {name: value for name, value in guided.items() if value is not None}:
+            body["structured_outputs"] = only_one(
+                "constraints", guided, body.get("structured_outputs")
+            )
         if body.get("top_k") == -1:
             body["top_k"] = 0
-        if isinstance(stops := body.get("stop"), list | str):
-            body["stop"] = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop]
+        given_stops = (body.pop(name, None) or [] for name in ("stop", "stop_sequences"))
+        lists = (stops if isinstance(stops, list) else [stops] for stops in given_stops)
+        body["stop"] = [stop for stops in lists for stop in stops if stop] or _no_stops(given)
         if isinstance(biases := body.get("logit_bias"), list | dict):
             body |= _biases(biases)
         return body
@@ -146,8 +158,16 @@ class Body(_Options):
         """`options` override the common fields, except where they are None."""
         common = {name: getattr(self, name) for name in _OPTION_FIELDS}
         guided = self.structured_outputs.options() if self.structured_outputs else {}
+        parts = common, guided, options
+        merged = {
+            name: value for part in parts for name, value in part.items() if value is not None
+        }
+        only_one("grammars", *(part.get("grammar") or None for part in parts))
+        schemas = (part.get("json_schema") for part in parts)
+        if (schema := only_one("schemas", *(s for s in schemas if s != _ANY_OBJECT))) is not None:
+            merged["json_schema"] = schema
         return GenerationJob(
-            {k: v for part in (common, guided, options) for k, v in part.items() if v is not None},
+            merged,
             n=self.n or 1,
             text_biases=self.text_biases or [],
             lora={entry.id: entry.scale for entry in self.lora} if self.lora else None,
@@ -164,3 +184,8 @@ def _biases(biases: list[Any] | Json) -> Json:
     texts = [pair for pair in pairs if isinstance(biases, list) and isinstance(pair[0], str)]
     by_id = {key: bias for key, bias in pairs if not (texts and isinstance(key, str))}
     return {"logit_bias": by_id, "text_biases": texts}
+
+
+def _no_stops(body: Json) -> list[str] | None:
+    """An empty list overrides the server's default, and None leaves it."""
+    return None if body.get("stop") is None and body.get("stop_sequences") is None else []

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from pyllmtp.server.requests.base import LoraScale
 from pyllmtp.server.requests.fields import Fields, ListOf, Refusal
 from pyllmtp.server.requests.llama import Prompts
 
@@ -20,7 +21,11 @@ def _text_of(given: object) -> object:
 _Text = Annotated[str, BeforeValidator(_text_of)]
 
 
-class EmbeddingsBody(Fields):
+class AdaptedBody(Fields):
+    lora: ListOf[LoraScale] | None = None
+
+
+class EmbeddingsBody(AdaptedBody):
     ignored = ("user",)
     model: str | None = None
     input: Prompts = Field(validation_alias=AliasChoices("input", "content"))
@@ -29,11 +34,11 @@ class EmbeddingsBody(Fields):
     embd_normalize: Annotated[int, Field(ge=-1, le=100)] | None = None
 
 
-class RerankBody(Fields):
+class RerankBody(AdaptedBody):
     refused: ClassVar[Mapping[str, Refusal]] = dict.fromkeys(
         ["truncate", "max_tokens_per_doc", "max_chunks_per_doc"], Refusal("Split long documents.")
     )
-    ignored = ("raw_scores",)
+    unheeded = ("raw_scores",)
     model: str | None = None
     query: _Text
     documents: ListOf[_Text] | None = None  # Jina's form

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple
 
-from pyllmtp.chat.media import note
+from pyllmtp.cancellation import raise_if_cancelled
 from pyllmtp.engine import Engine
 from pyllmtp.errors import InvalidOptionError
-from pyllmtp.notices import Notices
+from pyllmtp.inputs import MixedPrompt, PromptInput
 from pyllmtp.options import CHAT_ONLY, ChatOptions, RequestOptions, declared
 from pyllmtp.server.requests.fields import Json
 
@@ -18,8 +19,6 @@ MAX_ANSWERS = 256  # of one request
 _BILLING_LINE = re.compile(
     r"\Ax-anthropic-billing-header:(?:(?: ?[\w.-]+=[^;\s]*(?:;|$))+ *|.*)\n*", re.MULTILINE
 )
-_MEDIA_KINDS = {"image": "image", "image_url": "image", "audio": "audio", "input_audio": "audio"}
-_MEDIA_KINDS |= dict.fromkeys(["video", "video_url", "input_video"], "video")
 _FOR_TEMPLATES = {*CHAT_ONLY, *declared(ChatOptions).keys() - declared(RequestOptions).keys()}
 
 
@@ -53,9 +52,12 @@ class GenerationJob:
     def request(self, engine: Engine, defaults: Mapping[str, Any]) -> Json:
         """The keywords for the engine. The request's own override the server's defaults."""
         own = dict(self.options)
+        if self.text_biases:
+            own["logit_bias"] = dict(own.get("logit_bias", {}))
         for text, bias in self.text_biases:
+            raise_if_cancelled()
             tokens = engine.tokenize(text, add_special=False, parse_special=False)
-            own["logit_bias"] = {**own.get("logit_bias", {}), **dict.fromkeys(tokens, bias)}
+            own["logit_bias"].update(dict.fromkeys(tokens, bias))
         if self.lora is not None:
             own["lora_scales"] = lora_scales(engine, self.lora)
         if self.messages is None:
@@ -70,29 +72,12 @@ class GenerationJob:
         }
         return {**defaults, **own, "chat_template_kwargs": variables}
 
-    def engine_prompts(self, engine: Engine, request: Json) -> list[str | list[int]]:
+    def engine_prompts(self, engine: Engine, request: Json) -> list[PromptInput]:
         return [_engine_prompt(engine, prompt, request) for prompt in self.prompts]
 
-    def engine_messages(self, engine: Engine, notices: Notices) -> list[Json]:
-        """Media that the model cannot take becomes a note even in the last message.
-
-        An agent would otherwise send that message again with every retry.
-        """
-
-        def usable(part: Json) -> Json:
-            kind = _MEDIA_KINDS.get(part.get("type", ""))
-            if kind is None or kind in engine.media_kinds:
-                return part
-            notices.log(f"The model sees a note in place of {kind} input. See --mmproj.")
-            return text_part(note(f"The {kind}", "the model has no projector for it"))
-
-        messages = [
-            m | {"content": [*map(usable, m["content"])]}
-            if isinstance(m.get("content"), list)
-            else m
-            for m in self.messages or ()
-        ]
-        return _without_billing_line(messages)
+    @property
+    def engine_messages(self) -> list[Json]:
+        return _without_billing_line(self.messages or [])
 
 
 def text_part(text: str) -> Json:
@@ -108,18 +93,21 @@ def lora_scales(engine: Engine, by_index: Mapping[int, float]) -> list[float]:
     return [by_index.get(index, 0.0) for index in range(len(engine.lora))]
 
 
-def _engine_prompt(engine: Engine, prompt: Prompt, request: Json) -> str | list[int]:
+def _engine_prompt(engine: Engine, prompt: Prompt, request: Json) -> PromptInput:
     if isinstance(prompt, Infill):
         prefix = [prompt.prefix, prompt.line]
         return engine.infill_prompt(prefix, prompt.suffix, extra=prompt.extra, **request)
-    return prompt if isinstance(prompt, str) else mixed_tokens(engine, prompt)
+    return prompt if isinstance(prompt, str) else MixedPrompt(prompt)
 
 
-def mixed_tokens(engine: Engine, parts: list[int | str]) -> list[int]:
-    tokens = []
-    for i, part in enumerate(parts):
-        tokens += engine.tokenize(part, add_special=not i) if isinstance(part, str) else [part]
-    return tokens
+def prompt_text(engine: Engine, prompt: PromptInput) -> str:
+    runs = groupby(
+        [prompt] if isinstance(prompt, str) else prompt, lambda part: isinstance(part, str)
+    )
+    return "".join(
+        "".join(map(str, run)) if is_text else engine.detokenize(map(int, run))
+        for is_text, run in runs
+    )
 
 
 def _without_billing_line(messages: list[Json]) -> list[Json]:

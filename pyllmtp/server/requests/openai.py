@@ -4,15 +4,14 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
-from pydantic import ValidationInfo, model_validator
+from pydantic import model_validator
 
 from pyllmtp.errors import InvalidOptionError
 from pyllmtp.server.requests.base import Body, Format
-from pyllmtp.server.requests.fields import Fields, Json, ListOf, Refusal
+from pyllmtp.server.requests.fields import Fields, Json, ListOf, Refusal, as_other
 from pyllmtp.server.requests.job import GenerationJob, Infill, Prompt, text_part
 from pyllmtp.server.requests.llama import Prompts
 from pyllmtp.server.requests.openai_tools import Tool, ToolSet
-from pyllmtp.server.requests.other_blocks import as_text
 
 # These concern OpenAI's accounts, storage and caches.
 PROVIDERS_FIELDS = """metadata prompt_cache_key prompt_cache_options prompt_cache_retention
@@ -57,19 +56,19 @@ class Part(Fields):
     input_video: str | File | None = None
     video_url: str | File | None = None
     file: File | None = None
+    other: Json | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _of_a_known_type(cls, part: Any, info: ValidationInfo) -> Any:
-        if isinstance(part, dict) and "type" in part and part["type"] not in _PART_TYPES:
-            return text_part(as_text(part, info))
-        return text_part(part) if isinstance(part, str) else part
+    def _of_a_known_type(cls, part: Any) -> Any:
+        return text_part(part) if isinstance(part, str) else as_other(part, _PART_TYPES)
 
 
 class Message(Fields):
     """The engine checks the rest."""
 
-    ignored = "annotations", "cache_control", "parsed", "reasoning_details"
+    ignored = "annotations", "cache_control", "parsed"
+    unheeded = ("reasoning_details",)
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | ListOf[Part] | None = None
     name: str | None = None
@@ -83,11 +82,17 @@ class Message(Fields):
 
     def plain(self) -> Json:
         calls = [*map(_as_function_call, self.tool_calls or ())]
-        return self.model_dump(exclude_none=True, exclude={"tool_calls"}) | {"tool_calls": calls}
+        fields = self.model_dump(exclude_none=True, exclude={"tool_calls"}) | {"tool_calls": calls}
+        if isinstance(self.content, list):
+            fields["content"] = [
+                p["other"] if p["type"] == "other" else p for p in fields["content"]
+            ]
+        return fields
 
 
 class ChatBody(OpenAIBody):
-    ignored: ClassVar[Collection[str]] = [*OpenAIBody.ignored, "store", "verbosity"]
+    ignored: ClassVar[Collection[str]] = [*OpenAIBody.ignored, "store"]
+    unheeded = ("verbosity",)
     refused: ClassVar[Mapping[str, Refusal]] = {
         **Body.refused,
         "audio": Refusal(_ONLY_TEXT),

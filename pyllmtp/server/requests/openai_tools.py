@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pydantic import ValidationInfo, model_validator
+from pydantic import AliasChoices, Field, ValidationInfo, model_validator
 
+from pyllmtp.chat.messages import SCHEMA_FIELDS
 from pyllmtp.errors import InvalidOptionError
-from pyllmtp.server.requests.fields import Fields, Json, ListOf, notice
+from pyllmtp.server.requests.fields import Fields, Json, ListOf, warn
 
 # The client runs these, but only OpenAI's models know their arguments.
 BUILT_IN = "local_shell", "shell", "apply_patch", "computer", "computer_use_preview"
@@ -17,7 +18,7 @@ class Tool(Fields):
     type: str = "function"
     name: str = ""
     description: str | None = None
-    parameters: Json | None = None
+    parameters: Json | None = Field(None, validation_alias=AliasChoices(*SCHEMA_FIELDS))
     strict: bool | None = None
     format: Json | None = None  # of a custom tool's text
     tools: "ListOf[Tool] | None" = None  # of a namespace
@@ -33,12 +34,12 @@ class Tool(Fields):
             raise ValueError(f"the built-in tool {kind} is not supported. Define it as a function")
         is_clients_search = kind == "tool_search" and tool.get("execution") == "client"
         if kind not in ("function", "custom", "namespace") and not is_clients_search:
-            notice(info, f"Ignoring the tool {kind!r:.60}, which only its provider can run.")
+            warn(info, f"Ignoring the tool {kind!r:.60}, which only its provider can run.")
             return {"type": "hosted"}
         if isinstance(nested := tool.get(kind), dict):
             tool = {key: value for key, value in tool.items() if key != kind} | nested
         if isinstance(form := tool.get("format"), dict) and form.get("type") == "grammar":
-            notice(info, "A custom tool's grammar is shown to the model. Only a regex is enforced.")
+            warn(info, "A custom tool's grammar is shown to the model. Only a regex is enforced.")
         return tool
 
 
@@ -49,24 +50,29 @@ class ToolName(NamedTuple):
 
 
 class ToolSet:
-    def __init__(self, tools: Iterable[Tool] = ()) -> None:
+    def __init__(self, tools: Iterable[Tool], from_history: Iterable[Tool] = ()) -> None:
+        """One from the history replaces an earlier one of its name."""
         self._functions: dict[str, Json] = {}
         self._names: dict[str, ToolName] = {}
-        self.add(tools)
+        self._add(tools, may_replace=False)
+        self._add(from_history, may_replace=True)
 
     @property
     def functions(self) -> list[Json]:
         return [{"function": function} for function in self._functions.values()]
 
-    def add(self, tools: Iterable[Tool], group: Tool | None = None) -> None:
+    def _add(self, tools: Iterable[Tool], may_replace: bool, group: Tool | None = None) -> None:
         for tool in tools:
             if tool.type == "namespace":
-                self.add(tool.tools or (), tool)
+                self._add(tool.tools or (), may_replace, tool)
             elif tool.type != "hosted":
                 name = tool.name or (tool.type if tool.type == "tool_search" else "")
                 own = ToolName(tool.type, name, group.name if group else None)
                 self._names[flat := flat_name(own.name, own.namespace)] = own
-                self._functions[flat] = {"name": flat} | _function(tool, group)
+                function = {"name": flat} | _function(tool, group)
+                if self._functions.get(flat, function) != function and not may_replace:
+                    raise InvalidOptionError(f"Two tools are named {flat!r:.60}. Rename one.")
+                self._functions[flat] = function
                 group = group and group.model_copy(update={"description": None})  # once is enough
 
     def name_of(self, flat: str) -> ToolName:

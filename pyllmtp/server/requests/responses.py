@@ -16,9 +16,10 @@ class ResponsesBody(Body):
     ignored: ClassVar[Collection[str]] = [
         *Body.ignored,
         *PROVIDERS_FIELDS,
-        *"""access_programs background_options client_metadata context_management image
-        max_tool_calls storage_routing stream_options truncation""".split(),
+        *"""access_programs background_options client_metadata image max_tool_calls
+        storage_routing stream_options truncation""".split(),
     ]
+    unheeded = ("context_management",)
     refused: ClassVar[Mapping[str, Refusal]] = {
         **Body.refused,
         "background": Refusal("Wait for the reply, or stream it."),
@@ -38,6 +39,7 @@ class ResponsesBody(Body):
     store: bool | None = None
     include: ListOf[str] | None = None
     top_logprobs: int | None = None
+    metadata: Json | None = None
 
     @property
     def items(self) -> list[Item]:
@@ -45,7 +47,7 @@ class ResponsesBody(Body):
 
     @cached_property
     def tool_set(self) -> ToolSet:
-        return ToolSet([*(self.tools or ()), *(t for item in self.items for t in item.tools or ())])
+        return ToolSet(self.tools or (), (tool for item in self.items for tool in item.tools or ()))
 
     def job(self) -> GenerationJob:
         latest_first: list[Item | ResponsesBody] = [*reversed(self.items), self]
@@ -53,6 +55,7 @@ class ResponsesBody(Body):
         efforts = (s.reasoning.effort for s in latest_first if s.reasoning and s.reasoning.effort)
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         ends_in_message = bool(self.items) and self.items[-1].type in ("message", "reasoning")
+        ends_in_message = ends_in_message and not self.items[-1].is_providers
         options = {
             "json_schema": shape and shape.schema_of_answer(),
             "tool_choice": self.tool_set.choice(self.tool_choice),

@@ -1,16 +1,15 @@
 """The input items of OpenAI's Responses, and the messages that they make."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any, Literal
 
-from pydantic import ValidationInfo, model_validator
+from pydantic import model_validator
 
-from pyllmtp.chat.media import note
 from pyllmtp.server.requests.base import Format
-from pyllmtp.server.requests.fields import Fields, Json, ListOf
+from pyllmtp.server.requests.fields import Fields, Json, ListOf, as_other
 from pyllmtp.server.requests.job import text_part
 from pyllmtp.server.requests.openai_tools import BUILT_IN, Tool, flat_name
-from pyllmtp.server.requests.other_blocks import as_text
 
 _PART_TYPES = """input_text output_text reasoning_text summary_text text refusal input_image
 input_file input_audio""".split()
@@ -21,7 +20,7 @@ _ITEM_TYPES = "message", "reasoning", "item_reference", *_CALLS, *_RESULTS, *_SE
 
 
 class Text(Fields):
-    ignored = ("verbosity",)
+    unheeded = ("verbosity",)
     format: Format | None = None
 
 
@@ -41,16 +40,17 @@ class Part(Fields):
     file_url: str | None = None
     file_data: str | None = None
     filename: str | None = None
+    other: Json | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _of_a_known_type(cls, part: Any, info: ValidationInfo) -> Any:
-        if isinstance(part, dict) and "type" in part and part["type"] not in _PART_TYPES:
-            return text_part(as_text(part, info))
-        return part
+    def _of_a_known_type(cls, part: Any) -> Any:
+        return as_other(part, _PART_TYPES)
 
     def plain(self) -> Json:
         match self.type:
+            case "other" if self.other:
+                return self.other
             case "input_image":
                 return {"type": "image", "image": self.image_url}
             case "input_audio":
@@ -58,7 +58,7 @@ class Part(Fields):
             case "input_file":
                 file = {"filename": self.filename, "file_data": self.file_data or self.file_url}
                 return {"type": "file", "file": file}
-        return text_part(self.text or self.refusal)
+        return text_part(self.text + self.refusal)
 
 
 class Item(Fields):
@@ -80,7 +80,7 @@ class Item(Fields):
 
     @model_validator(mode="before")
     @classmethod
-    def _of_a_known_type(cls, item: Any, info: ValidationInfo) -> Any:
+    def _of_a_known_type(cls, item: Any) -> Any:
         if not isinstance(item, dict):
             return item
         kind = item.get("type") or ("message" if item.keys() - {"id", "type"} else "item_reference")
@@ -91,44 +91,75 @@ class Item(Fields):
                 ]
             return item | {"type": kind, "tools": tools}
         role = "assistant" if str(kind).endswith(("_call", "_request")) else "user"
-        return {"type": "note", "role": role, "content": as_text(item, info)}
+        return {"role": role, "content": [item | {"type": kind}]}
+
+    def listed(self, default_id: str) -> Json:
+        """As the API lists a response's input."""
+        fields: Json = self.model_dump(exclude_unset=True, exclude_none=True) | {"type": self.type}
+        if self.type == "message":
+            parts = fields.get("content", [])
+            if isinstance(parts, str):
+                parts = [
+                    {"type": "output_text" if self.is_assistants else "input_text", "text": parts}
+                ]
+            fields |= {"role": self.role, "content": [part.get("other", part) for part in parts]}
+        return {"id": default_id, "status": "completed"} | fields
+
+    @property
+    def is_providers(self) -> bool:
+        """Whether it is of a type that we do not know, which is kept as its only part."""
+        return isinstance(self.content, list) and any(part.other for part in self.content)
+
+    @property
+    def is_assistants(self) -> bool:
+        return self.type in ("reasoning", *_CALLS) or (self.type, self.role) == (
+            "message",
+            "assistant",
+        )
 
 
 def messages_of(items: Iterable[Item]) -> list[Json]:
+    """One turn of the assistant's arrives as several items."""
     messages: list[Json] = []
-    for item in items:
-        if item.type in _RESULTS:
-            found = ", ".join(tool.name for tool in item.tools or ())
-            content = _content(item.output) or found
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
-        elif item.type == "item_reference":
-            messages.append(
-                {"role": "user", "content": note("An earlier item", "it is not stored")}
-            )
-        elif item.type in ("message", "note") and item.role != "assistant":
-            messages.append({"role": item.role, "content": _content(item.content)})
-        elif item.type not in _SETTINGS:
-            # One assistant turn arrives as several items.
-            if not messages or messages[-1]["role"] != "assistant":
-                empty: Json = {"content": "", "reasoning": "", "tool_calls": []}
-                messages.append({"role": "assistant"} | empty)
-            _add_to_answer(messages[-1], item)
+    said = (item for item in items if item.type not in _SETTINGS)
+    for is_assistants, run in groupby(said, lambda item: item.is_assistants):
+        turn = [*run]
+        messages += [_answer(turn)] if is_assistants else map(_message, turn)
     return messages
 
 
-def _add_to_answer(message: Json, item: Item) -> None:
-    if item.type in _CALLS:
-        name = flat_name(item.name or item.type.removesuffix("_call"), item.namespace)
-        arguments = {"input": item.input} if item.type == "custom_tool_call" else item.arguments
-        function = {"name": name, "arguments": arguments}
-        message["tool_calls"].append({"id": item.call_id, "function": function})
-        return
-    said = item.content or item.summary or ""
-    text = said if isinstance(said, str) else "".join(part.text or part.refusal for part in said)
-    message["reasoning" if item.type == "reasoning" else "content"] += text + "\n" * (
-        item.type == "note"
-    )
+def _message(item: Item) -> Json:
+    if item.type in _RESULTS:
+        found = ", ".join(tool.name for tool in item.tools or ())
+        return {
+            "role": "tool",
+            "tool_call_id": item.call_id,
+            "content": _parts(item.output) or found,
+        }
+    if item.type == "item_reference":  # to an item that is no longer stored
+        return {"role": "user", "content": [{"type": item.type}]}
+    return {"role": item.role, "content": item.content and _parts(item.content)}
 
 
-def _content(parts: str | list[Part] | None) -> Any:
-    return [part.plain() for part in parts] if isinstance(parts, list) else parts
+def _answer(items: list[Item]) -> Json:
+    thoughts = (item.content or item.summary for item in items if item.type == "reasoning")
+    return {
+        "role": "assistant",
+        "content": [
+            part for item in items if item.type == "message" for part in _parts(item.content)
+        ],
+        "reasoning": "".join(part.get("text", "") for parts in thoughts for part in _parts(parts)),
+        "tool_calls": [_call(item) for item in items if item.type in _CALLS],
+    }
+
+
+def _call(item: Item) -> Json:
+    name = flat_name(item.name or item.type.removesuffix("_call"), item.namespace)
+    arguments = {"input": item.input} if item.type == "custom_tool_call" else item.arguments
+    return {"id": item.call_id, "function": {"name": name, "arguments": arguments}}
+
+
+def _parts(content: str | list[Part] | None) -> list[Json]:
+    if isinstance(content, list):
+        return [part.plain() for part in content]
+    return [text_part(content)] if content else []

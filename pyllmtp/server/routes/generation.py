@@ -1,12 +1,15 @@
 """The routes that write text."""
 
 from functools import partial
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
+from starlette.exceptions import HTTPException
 
 from pyllmtp.errors import UnsupportedError
 from pyllmtp.server.exchange import Exchange
 from pyllmtp.server.replies.anthropic import MessagesReply
+from pyllmtp.server.replies.base import listing
 from pyllmtp.server.replies.llama import CompletionReply
 from pyllmtp.server.replies.openai import ChatReply, TextReply
 from pyllmtp.server.replies.responses import ResponsesReply
@@ -46,17 +49,32 @@ def add_routes(routes: APIRouter, service: Service) -> None:
     @routes.post("/v1/responses")
     @routes.post("/responses", include_in_schema=False)
     async def response(body: ResponsesBody, request: Request) -> Response:
-        body = store.with_history(body)
-        remember = partial(store.add, body, len(await request.body()))
+        body = store.with_history(request.state.owner, body)
+        remember = partial(store.add, request.state.owner, body, len(await request.body()))
         return Exchange(service, body, partial(ResponsesReply, body, remember))
 
     @routes.get("/v1/responses/{response_id}")
-    async def stored_response(response_id: str) -> Json:
-        return store.get(response_id)
+    async def stored_response(response_id: str, request: Request) -> Json:
+        return store.get(request.state.owner, response_id)
+
+    @routes.get("/v1/responses/{response_id}/input_items")
+    async def input_items(
+        response_id: str,
+        request: Request,
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> Json:
+        items = store.input_items(request.state.owner, response_id)[:: 1 if order == "asc" else -1]
+        ids = [None, *(item["id"] for item in items)]
+        if after not in ids:
+            raise HTTPException(404, f"The response has no input item {after!r:.60}.")
+        start = ids.index(after)
+        return listing(items[start : start + limit], has_more=start + limit < len(items))
 
     @routes.delete("/v1/responses/{response_id}")
-    async def delete_response(response_id: str) -> Json:
-        store.delete(response_id)
+    async def delete_response(response_id: str, request: Request) -> Json:
+        store.delete(request.state.owner, response_id)
         return {"id": response_id, "object": "response", "deleted": True}
 
     @routes.post("/v1/messages")

@@ -1,6 +1,7 @@
 """The routes that describe the server. None of them wakes a sleeping model."""
 
 import asyncio
+from datetime import UTC, datetime
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -8,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from pyllmtp import __version__
 from pyllmtp.errors import PyllmtpError
+from pyllmtp.server.replies.base import listing
 from pyllmtp.server.replies.llama import generation_settings
 from pyllmtp.server.requests.fields import Json
 from pyllmtp.server.service import Service
@@ -21,6 +23,8 @@ def add_routes(routes: APIRouter, service: Service) -> None:
     @routes.get(HEALTH_PATHS[0])
     @routes.get(HEALTH_PATHS[1], include_in_schema=False)
     async def health() -> Json:
+        if holder.wake_failure:
+            raise HTTPException(503, holder.wake_failure)
         try:
             holder.check_health()
         except PyllmtpError as error:
@@ -35,7 +39,7 @@ def add_routes(routes: APIRouter, service: Service) -> None:
     @routes.get("/v1/models")
     @routes.get("/models", include_in_schema=False)
     async def models() -> Json:
-        return {"object": "list", "data": [_model(service, n) for n in service.settings.names]}
+        return listing([_model(service, name) for name in service.settings.names])
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
@@ -72,6 +76,10 @@ def _model(service: Service, name: str) -> Json:
         "id": name,
         "object": "model",
         "created": service.started,
+        "type": "model",  # these four are Anthropic's
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
+        "max_input_tokens": engine.n_ctx,
         "owned_by": "pyllmtp",
         "max_model_len": engine.n_ctx,
         "architecture": {
