@@ -81,7 +81,8 @@ def read_header(repo: str, commit: str, name: str, copy: Path) -> Header:
     """Download the start of a file to `copy`, until its header is whole."""
     from huggingface_hub import HfFileSystem
 
-    hub = HfFileSystem(endpoint=_endpoint(), skip_instance_cache=True)
+    hub: Any = HfFileSystem(endpoint=_endpoint(), skip_instance_cache=True)
+    hub.isdir = lambda _: False  # or it lists the whole folder, to learn what we know
     with _translated_errors(f"{repo}/{name}"):
         copy.parent.mkdir(parents=True, exist_ok=True)
         # A stream, unlike a range, can be cut short even if the server ignores ranges.
