@@ -13,7 +13,7 @@ KIT = ROOT / "offline-kit"
 MAX_BYTES = 60 << 20  # of the kit and the checkout together
 PYTHONS = "3.11", "3.12"
 PLATFORMS = "manylinux_2_28_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64"
-FOR_THE_TESTS = "pytest", "pytest-benchmark"
+FOR_THE_TESTS = "allpairspy fastapi httpx prometheus_client pytest pytest-benchmark uvicorn".split()
 LEFT_OUT = "numpy", "hf_xet"  # the machine has the first, and the second only downloads
 
 _UNUSED_FOLDERS = "docs", "tests", "media", "models", "conversion", ".github"
