@@ -17,7 +17,7 @@ _WITH_SCHEMAS = {  # one, or a list of them
 }
 _WITH_NAMED_SCHEMAS = {*"$defs definitions dependencies dependentSchemas properties".split()}
 
-_ESCAPE = r"\\(?:u\{\w+\}|u[dD][89abAB]..\\u....|[pP]\{[\w=]*\}|c[A-Za-z]|k<\w+>|.)"
+_ESCAPE = r"\\(?:u\{\w+\}|u[dD][89abAB]..\\u[dD][c-fC-F]..|u[dD][89a-fA-F]..|0\d*|[pP]\{[\w=]*\}|c[A-Za-z]|k<\w+>|.)"
 _CLASS = r"\[\^\](?![^[]*\])|\[\^?+\]?+(?:\\.|[^\]\\])*+\]?"
 _GROUP = r"\(\?P?<\w+>|\(\?P=\w+\)|\((?!\?)"
 _SPECIAL = re.compile(rf"{_ESCAPE}|{_CLASS}|{_GROUP}|\{{\d*,\d*\}}|\{{\d+\}}|[{{}}\]]", re.DOTALL)
@@ -93,6 +93,10 @@ def _literal(text: str) -> str:
         code = int(text[3:-1], 16)
     elif re.fullmatch(r"\\u[dD][89abAB][\da-fA-F]{2}\\u[dD][c-fC-F][\da-fA-F]{2}", text):
         code = ord(bytes.fromhex(text.replace(r"\u", "")).decode("utf-16-be"))
+    elif re.fullmatch(r"\\u[dD][89a-fA-F][\da-fA-F]{2}", text):
+        code = 0xD7FF  # no text has half a character, and none has this unassigned one beside them
+    elif re.fullmatch(r"\\0[0-7]{0,2}", text):
+        code = int(text[1:], 8)
     elif text.startswith(r"\c") and text[2:]:
         code = ord(text[2]) % 32
     elif re.fullmatch(r"\\?[\W_]|\\[^\x00-\x7f]", text):

@@ -1,6 +1,5 @@
 """Anthropic's Messages."""
 
-import base64
 import json
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Literal
@@ -27,8 +26,7 @@ class Source(Fields):
 
     @property
     def data_url(self) -> str:
-        data = base64.b64encode(self.data.encode()).decode() if self.type == "text" else self.data
-        return f"data:;base64,{data}" if self.type in ("text", "base64") else self.url or "file:"
+        return f"data:;base64,{self.data}" if self.type == "base64" else self.url or "file:"
 
 
 class Block(Fields):
@@ -64,6 +62,8 @@ class Block(Fields):
                 return [self.other]
             case "image":
                 return [{"type": "image", "image": source.data_url}]
+            case "document" if source.type == "text":
+                return [*parts, text_part(source.data)]
             case "document" if source.type != "content":
                 return [*parts, {"type": "file", "file": {"file_data": source.data_url}}]
             case "document" | "search_result" | "compaction":

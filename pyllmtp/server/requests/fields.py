@@ -33,7 +33,7 @@ class Fields(BaseModel):
     @model_validator(mode="after")
     def _check_other_fields(self, info: ValidationInfo) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if value is None:
+            if value is None or (name in self.unheeded and not value):
                 continue
             if (refusal := self.refused.get(name)) and not refusal.is_neutral(value):
                 raise ValueError(f"{name} is not supported. {refusal.reason.rstrip('.')}")
