@@ -29,7 +29,8 @@ test: install $(TEST_PEER)
 	LLAMA_SERVER=$(TEST_PEER) $(BIN)/pytest $(ARGS)
 
 # ggml uses Mesa's software device only when it is named.
-test-vulkan:
+test-vulkan: build/subgroup_barriers.so
+	$(if $(wildcard /dev/dri /dev/nvidia0),,LD_PRELOAD=$(CURDIR)/$<) \
 	GGML_VK_VISIBLE_DEVICES=0 REQUIRE_GPU=1 $(MAKE) test \
 		CMAKE_ARGS='$(sort -DGGML_VULKAN=ON $(CMAKE_ARGS))' ARGS='tests/devices $(ARGS)'
 
@@ -67,6 +68,9 @@ images: install
 			--build-arg CUDA_ARCHITECTURES=89 --build-arg GPU_TARGETS=gfx1151 . && \
 		$(BIN)/pytest tests/deploy/images_check.py -k $$target $(ARGS) || exit; \
 	done
+
+build/subgroup_barriers.so: tests/devices/subgroup_barriers.c
+	mkdir -p build && $(CC) -shared -fPIC $< -o $@
 
 install: .venv/$(ENGINE)
 llama-server: $(BENCH_PEER)

@@ -55,14 +55,17 @@ def test_its_user_is_not_root_and_can_write_to_the_volume(container):
 def test_demo(container):
     run = container.run("pyllmtp", "demo", "--model", MODEL)
     assert not run.returncode and "and the same text" in run.stdout, run.stderr
-    assert (
-        MISSING[container.target] in run.stderr if container.target in MISSING else not run.stderr
-    )
+    assert ("No GPU can be used" in run.stderr) == (container.target in MISSING), run.stderr
+    assert MISSING.get(container.target, "") in run.stderr
 
 
 def test_check(container):
-    """The Vulkan image holds Mesa's software device, which ggml uses only when it is named."""
-    run = container.run("pyllmtp", "check", MODEL, GGML_VK_VISIBLE_DEVICES=0)
+    """The Vulkan image holds Mesa's software device, which ggml uses only when it is named.
+
+    tests/devices/subgroup_barriers.c says why its cooperative matrices are turned off.
+    """
+    software_device = {"GGML_VK_VISIBLE_DEVICES": 0, "GGML_VK_DISABLE_COOPMAT": 1}
+    run = container.run("pyllmtp", "check", MODEL, **software_device)
     print(run.stdout)
     assert not run.returncode and "| Rollback at depth 3 | ok" in run.stdout, run.stderr
     assert ("| Against the CPU | ok" in run.stdout) == (container.target == "vulkan")
