@@ -17,7 +17,7 @@ WITH_SERVER := LLAMA_BUILD_TOOLS=ON LLAMA_BUILD_SERVER=ON LLAMA_BUILD_UI=OFF LLA
 TEST_PEER := $(or $(LLAMA_SERVER),build/$(ENGINE)/bin/llama-server)
 BENCH_PEER := $(or $(LLAMA_SERVER),build/llama-server-$(KEY)/bin/llama-server)
 
-CXX_SOURCES := $(wildcard pyllmtp/native/*.cpp pyllmtp/native/*.h pyllmtp/native/kernels/*)
+CXX_SOURCES := $(wildcard pyllmtp/native/*/*.cpp pyllmtp/native/*/*.h)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard vendor/*.* vendor/patches/* pyllmtp/native/*.*) $(CXX_SOURCES)
 
 .PHONY: demo test test-vulkan bench baseline compare lint install llama-server offline-kit images

@@ -22,9 +22,9 @@ from pyllmtp.chat.template import template_source
 from pyllmtp.decode.engine_loop import AsyncStream
 from pyllmtp.decode.output import OutputQueue
 from pyllmtp.decode.request import Request
-from pyllmtp.embedding import Embeddings, Scales, Texts
 from pyllmtp.errors import InvalidOptionError, PlacementWarning, UnsupportedError
-from pyllmtp.inputs import InputProcessor, PromptInput
+from pyllmtp.frontend.embeddings import Embeddings, Scales, Texts
+from pyllmtp.frontend.inputs import InputProcessor, PromptInput
 from pyllmtp.llama import Floats, flush_log
 from pyllmtp.load.assembly import create_cache, session_origin, start_loop
 from pyllmtp.load.attempts import load_what_works

@@ -11,7 +11,8 @@ from pydantic import BaseModel, StrictFloat, StrictInt, ValidationError
 from pyllmtp.bench.repetitions import Spread
 from pyllmtp.bench.rows import Row
 from pyllmtp.errors import InvalidOptionError, PyllmtpError
-from pyllmtp.files import read_text, replacing
+from pyllmtp.system.storage import replacing
+from pyllmtp.system.text_files import read_text
 
 FORMAT, VERSION = "pyllmtp-bench", 1
 Table = list[list[str]]  # the first line is the header

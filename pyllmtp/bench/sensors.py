@@ -10,8 +10,8 @@ from typing import Self
 
 import psutil
 
-from pyllmtp.files import system_value
 from pyllmtp.llama.devices import local_devices
+from pyllmtp.system.sysfs import system_value
 
 _INTERVAL = 0.25  # seconds
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from pyllmtp.cache.conversation import Conversation, Scope
 from pyllmtp.errors import SessionError
-from pyllmtp.files import replacing
 from pyllmtp.llama.context import State
+from pyllmtp.system.storage import replacing
 
 FORMAT, VERSION = "pyllmtp-session", 2  # version 1 has no scope
 _GENERATION_PROMPT = 8  # tokens; assumed where a manifest has no "answer_start"

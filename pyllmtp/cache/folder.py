@@ -14,8 +14,8 @@ from pathlib import Path
 from pyllmtp.cache.conversation import UNSCOPED, Conversation
 from pyllmtp.cache.files import Origin, read_session, write_session
 from pyllmtp.errors import InvalidOptionError, SessionError
-from pyllmtp.files import remove_abandoned_parts
 from pyllmtp.llama.context import State
+from pyllmtp.system.storage import remove_abandoned_parts
 
 logger = logging.getLogger("pyllmtp")
 _MAX_FILES = 1024  # each one's tokens are read at start-up, and compared with every prompt

@@ -14,8 +14,8 @@ import numpy as np
 
 from pyllmtp.cancellation import raise_if_cancelled
 from pyllmtp.errors import InvalidOptionError
-from pyllmtp.files import decode_text
 from pyllmtp.llama.vision import Pixels
+from pyllmtp.system.text_files import decode_text
 
 MAX_PIXELS = 64_000_000
 _MAX_PAGES = 2000

@@ -13,7 +13,7 @@ _EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 def template_settings(
     last: Json, options: ChatOptions, template: Template, warnings: ReplyWarnings
 ) -> Json:
-    """The fields that native/chat.cpp reads, besides the messages, the tools and the schema."""
+    """What native/shim/chat.cpp reads, besides the messages, the tools and the schema."""
     variables = checked_json(options["chat_template_kwargs"] or {}, "chat_template_kwargs")
     if not isinstance(variables.get("enable_thinking", True), bool):
         raise InvalidOptionError("enable_thinking must be true or false, without quotes.")

@@ -18,10 +18,10 @@ from pyllmtp.chat.history import (
 )
 from pyllmtp.chat.messages import Json, Tool
 from pyllmtp.errors import InvalidOptionError
-from pyllmtp.files import read_text
 from pyllmtp.llama.chat import BUILTIN_TEMPLATES, Chat, Template, TemplateRefusalError
 from pyllmtp.llama.model import Model
 from pyllmtp.notices import ReplyWarnings
+from pyllmtp.system.text_files import read_text
 
 PROBE_TOOL = Tool("probe", "", {"type": "object", "properties": {}})
 _PROBE = "pyllmtp-probe"

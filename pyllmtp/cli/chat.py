@@ -22,7 +22,7 @@ from pyllmtp.cli.signals import on_termination, unwind
 from pyllmtp.cli.terminal import Printer, dim, summary
 from pyllmtp.engine import Engine
 from pyllmtp.errors import ContextOverflowError, InvalidOptionError, PyllmtpError
-from pyllmtp.files import replacing
+from pyllmtp.system.storage import replacing
 
 Json = dict[str, Any]
 _COMMANDS = {

@@ -8,8 +8,8 @@ from typing import Any
 
 from pyllmtp.chat.media import file_bytes
 from pyllmtp.errors import InvalidOptionError
-from pyllmtp.files import read_text
 from pyllmtp.options import ChatOptions, declared
+from pyllmtp.system.text_files import read_text
 
 REQUEST_OPTIONS = declared(ChatOptions).keys()
 

@@ -6,8 +6,8 @@ from types import NoneType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from pyllmtp.errors import InvalidOptionError
-from pyllmtp.files import read_text
 from pyllmtp.options import ChatOptions, EngineOptions, RequestOptions, declared
+from pyllmtp.system.text_files import read_text
 
 # A request's n_max and adaptive need no flags, since the engine's flags of those names serve.
 _NO_REQUEST_FLAGS = """n_max adaptive logprobs post_sampling_probs logits_processor

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from pyllmtp.files import cache_folder
+from pyllmtp.system.storage import cache_folder
 
 
 def message_reader(commands: Sequence[str]) -> Callable[[], str]:

@@ -18,7 +18,7 @@ from pyllmtp.cli.signals import on_termination, unwind
 from pyllmtp.cli.terminal import Printer, summary
 from pyllmtp.engine import Engine
 from pyllmtp.errors import InvalidOptionError
-from pyllmtp.files import read_text
+from pyllmtp.system.text_files import read_text
 
 USAGE = "MODEL [PROMPT]"
 

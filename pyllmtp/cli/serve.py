@@ -21,7 +21,7 @@ from pyllmtp.cli.server_flags import SERVER_DEFAULTS
 from pyllmtp.cli.signals import on_termination
 from pyllmtp.engine import Engine
 from pyllmtp.errors import InvalidOptionError
-from pyllmtp.files import read_text
+from pyllmtp.system.text_files import read_text
 
 _NEVER = 1e9  # seconds
 

@@ -6,15 +6,15 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from pyllmtp.apis.replies.base import Answering, Reply
+from pyllmtp.apis.replies.openai import ChatReply, TextReply
+from pyllmtp.apis.requests.fields import Fields, Json
+from pyllmtp.apis.requests.job import prompt_text
+from pyllmtp.apis.requests.openai import ChatBody, TextBody
 from pyllmtp.compat.callbacks import LogitsProcessorList, StoppingCriteriaList
 from pyllmtp.engine import Engine
 from pyllmtp.errors import InvalidOptionError
 from pyllmtp.results import Chunk, Completion
-from pyllmtp.server.replies.base import Answering, Reply
-from pyllmtp.server.replies.openai import ChatReply, TextReply
-from pyllmtp.server.requests.fields import Fields, Json
-from pyllmtp.server.requests.job import prompt_text
-from pyllmtp.server.requests.openai import ChatBody, TextBody
 
 Answer = Json | Iterator[Json]
 Kind = TypeVar("Kind", bound=Fields)

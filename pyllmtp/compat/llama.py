@@ -5,16 +5,16 @@ import random
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, Self
 
+from pyllmtp.apis.replies.embeddings import openai_embeddings
+from pyllmtp.apis.requests.fields import Json
 from pyllmtp.compat.arguments import CONSTANTS, RANDOM_SEED, engine_options
 from pyllmtp.compat.completions import complete_chat, complete_text
 from pyllmtp.compat.pretrained import HUB_ARGUMENTS, find_file
-from pyllmtp.embedding import normalized
 from pyllmtp.engine import Engine
 from pyllmtp.errors import ContextOverflowError
+from pyllmtp.frontend.embeddings import normalized
 from pyllmtp.llama import Floats
 from pyllmtp.notices import Notices
-from pyllmtp.server.replies.embeddings import openai_embeddings
-from pyllmtp.server.requests.fields import Json
 
 _TOKEN_BY_TOKEN = "Use a stream, with a logits_processor to see the logits."
 _UNSUPPORTED = {

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Self
 
-from pyllmtp.files import read_text
+from pyllmtp.system.text_files import read_text
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ _WITH_SCHEMAS = {  # one, or a list of them
 }
 _WITH_NAMED_SCHEMAS = {*"$defs definitions dependencies dependentSchemas properties".split()}
 
-_ESCAPE = r"\\(?:u\{\w+\}|u[dD][89abAB]..\\u[dD][c-fC-F]..|u[dD][89a-fA-F]..|0\d*|[pP]\{[\w=]*\}|c[A-Za-z]|k<\w+>|.)"
+_SURROGATES = r"u[dD][89abAB]..\\u[dD][c-fC-F]..|u[dD][89a-fA-F].."
+_ESCAPE = r"\\(?:u\{\w+\}|" + _SURROGATES + r"|0\d*|[pP]\{[\w=]*\}|c[A-Za-z]|k<\w+>|.)"
 _CLASS = r"\[\^\](?![^[]*\])|\[\^?+\]?+(?:\\.|[^\]\\])*+\]?"
 _GROUP = r"\(\?P?<\w+>|\(\?P=\w+\)|\((?!\?)"
 _SPECIAL = re.compile(rf"{_ESCAPE}|{_CLASS}|{_GROUP}|\{{\d*,\d*\}}|\{{\d+\}}|[{{}}\]]", re.DOTALL)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from pyllmtp.files import system_value
+from pyllmtp.system.sysfs import system_value
 
 
 def usable_cores(root: Path = Path("/")) -> int:

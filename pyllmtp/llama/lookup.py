@@ -8,7 +8,7 @@ from pyllmtp.llama.context_params import MAX_DRAFT_TOKENS
 from pyllmtp.llama.native import Resource, check, ffi, lib
 
 _CAPACITY_BITS = 19
-MAX_MATCH_LENGTH = 64  # as in native/lookup.cpp
+MAX_MATCH_LENGTH = 64  # as in native/drafting/lookup.cpp
 
 
 def index_bytes(capacity_bits: int = _CAPACITY_BITS) -> int:

@@ -21,7 +21,7 @@ class DraftToken(Protocol):
 
 
 class Rules(TypedDict, total=False):
-    """The constraints on an answer, as native/constraint.cpp reads them."""
+    """The constraints on an answer, as native/sampling/constraint.cpp reads them."""
 
     grammar: str
     usual_grammar: str  # a narrower one that the model will probably keep to, for drafts

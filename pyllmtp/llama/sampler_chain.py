@@ -14,7 +14,7 @@ _KEEP_THE_BEST = {"top_k", "top_p", "min_p", "top_n_sigma", "temperature"}
 
 
 class Chain(NamedTuple):
-    steps: list[tuple[Any, ...]]  # a name, and the arguments that native/sampler_chain.cpp reads
+    steps: list[tuple[Any, ...]]  # a name and arguments, for native/sampling/sampler_chain.cpp
     n_candidates: int  # 0 is all
     temperature: float
     is_greedy: bool

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from pyllmtp.decode.depth import DepthPolicy
-from pyllmtp.files import cache_folder, replacing
 from pyllmtp.load.machine import build, hardware
 from pyllmtp.load.resources import Resources
 from pyllmtp.models.file import ModelFile
+from pyllmtp.system.storage import cache_folder, replacing
 
 logger = logging.getLogger("pyllmtp")
 FORMAT, VERSION = "pyllmtp-costs", 1

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from pyllmtp.errors import ProfileWarning, PyllmtpError
-from pyllmtp.files import read_text, replacing
 from pyllmtp.load.machine import hardware
 from pyllmtp.models.file import ModelFile
 from pyllmtp.options import EngineOptions, resolve
+from pyllmtp.system.storage import replacing
+from pyllmtp.system.text_files import read_text
 
 logger = logging.getLogger("pyllmtp")
 FORMAT, VERSION = "pyllmtp-profile", 1

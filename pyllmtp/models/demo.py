@@ -7,8 +7,8 @@ from pathlib import Path
 import huggingface_hub
 
 from pyllmtp.errors import ModelLoadError
-from pyllmtp.files import cache_folder
 from pyllmtp.models.smollm import convert
+from pyllmtp.system.storage import cache_folder
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD = Path(__file__).with_name("demo_head.gguf")

@@ -2,8 +2,8 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(LLAMA_INTERNALS "${LLAMA_DIR}/src" "${LLAMA_DIR}/ggml/src")
 
-file(GLOB SHIM_HEADERS CONFIGURE_DEPENDS shim*.h)
-file(GLOB SHIM_SOURCES CONFIGURE_DEPENDS *.cpp)
+file(GLOB SHIM_HEADERS CONFIGURE_DEPENDS */api.h)
+file(GLOB SHIM_SOURCES CONFIGURE_DEPENDS shim/*.cpp sampling/*.cpp drafting/*.cpp)
 
 add_custom_command(
   OUTPUT bindings.c

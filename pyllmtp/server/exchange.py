@@ -9,15 +9,15 @@ from time import monotonic
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from pyllmtp.apis.replies.base import Answering, Reply, encode_event, timings
+from pyllmtp.apis.requests.base import Body
+from pyllmtp.apis.requests.fields import Json
 from pyllmtp.decode.engine_loop import AsyncStream
 from pyllmtp.errors import ContextOverflowError
 from pyllmtp.results import Chunk, Completion
 from pyllmtp.server.bodies import while_connected
 from pyllmtp.server.errors import error_body, error_response
-from pyllmtp.server.replies.base import Answering, Reply, encode_event, timings
 from pyllmtp.server.request_log import log_answer
-from pyllmtp.server.requests.base import Body
-from pyllmtp.server.requests.fields import Json
 from pyllmtp.server.service import Service
 
 # After this many keep-alive intervals, a reply that is not streamed starts sending line breaks.

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from pyllmtp.server.requests.fields import Json
-from pyllmtp.server.requests.responses import ResponsesBody
-from pyllmtp.server.requests.responses_input import Item
+from pyllmtp.apis.requests.fields import Json
+from pyllmtp.apis.requests.responses import ResponsesBody
+from pyllmtp.apis.requests.responses_input import Item
 
 MAX_RESPONSES, MAX_BYTES = 1024, 128 << 20
 

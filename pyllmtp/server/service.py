@@ -13,6 +13,9 @@ from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
 
+from pyllmtp.apis.replies.base import Answering
+from pyllmtp.apis.requests.base import Body
+from pyllmtp.apis.requests.job import GenerationJob, prompt_text
 from pyllmtp.cancellation import in_thread
 from pyllmtp.decode.engine_loop import AsyncStream
 from pyllmtp.engine import Engine
@@ -21,9 +24,6 @@ from pyllmtp.notices import Notices
 from pyllmtp.results import RenderedChat
 from pyllmtp.server.engine_holder import EngineHolder
 from pyllmtp.server.metrics import Metrics
-from pyllmtp.server.replies.base import Answering
-from pyllmtp.server.requests.base import Body
-from pyllmtp.server.requests.job import GenerationJob, prompt_text
 from pyllmtp.server.response_store import ResponseStore
 
 Result = TypeVar("Result")

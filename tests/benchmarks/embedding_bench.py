@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
 
-from pyllmtp.files import cache_folder
+from pyllmtp.system.storage import cache_folder
 from tests.benchmarks.harness import THREADS, interleaved, ratio
 from tests.makers import llama_cpp
 from tests.peer import Peer

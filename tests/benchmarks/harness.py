@@ -15,9 +15,9 @@ import pytest
 from pyllmtp import Engine
 from pyllmtp.bench.engines import ADAPTIVE, OFF, Ours, Theirs, warm_up
 from pyllmtp.bench.repetitions import Spread, in_order
-from pyllmtp.files import cache_folder
 from pyllmtp.llama.model import choose_kernels
 from pyllmtp.models.demo import converted
+from pyllmtp.system.storage import cache_folder
 from tests.conftest import user
 from tests.peer import llama_server
 

@@ -15,9 +15,9 @@ from pyllmtp import Chunk, Engine
 from pyllmtp.cli import main
 from pyllmtp.cli.line_editor import message_reader
 from pyllmtp.cli.terminal import Printer
-from pyllmtp.files import read_text
 from pyllmtp.llama import kernel_sets
 from pyllmtp.models.demo import demo_model
+from pyllmtp.system.text_files import read_text
 from tests.makers import synthetic
 
 QUESTION = "What is the capital of France?"

@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from pyllmtp.files import cache_folder
+from pyllmtp.system.storage import cache_folder
 from tests.makers.synthetic import write_qwen
 
 ROOT = Path(__file__).parents[2]

@@ -7,11 +7,11 @@ import pytest
 from pydantic import ValidationError
 
 from pyllmtp import InvalidOptionError
+from pyllmtp.apis.requests.anthropic import MessagesBody
+from pyllmtp.apis.requests.llama import CompletionBody
+from pyllmtp.apis.requests.openai import ChatBody, TextBody
+from pyllmtp.apis.requests.responses import ResponsesBody
 from pyllmtp.notices import Notices, ReplyWarnings
-from pyllmtp.server.requests.anthropic import MessagesBody
-from pyllmtp.server.requests.llama import CompletionBody
-from pyllmtp.server.requests.openai import ChatBody, TextBody
-from pyllmtp.server.requests.responses import ResponsesBody
 from tests.conftest import load, user
 from tests.makers import llama_cpp, synthetic
 from tests.makers.documents import data_url, pdf

@@ -12,7 +12,7 @@ from contextlib import closing
 import httpx
 import pytest
 
-from pyllmtp.inputs import InputProcessor
+from pyllmtp.frontend.inputs import InputProcessor
 from tests.conftest import load, user
 from tests.devices.workers import Worker
 from tests.makers import synthetic

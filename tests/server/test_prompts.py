@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from pyllmtp.server.requests.anthropic import MessagesBody
-from pyllmtp.server.requests.openai import ChatBody
-from pyllmtp.server.requests.responses import ResponsesBody
+from pyllmtp.apis.requests.anthropic import MessagesBody
+from pyllmtp.apis.requests.openai import ChatBody
+from pyllmtp.apis.requests.responses import ResponsesBody
 from tests.chat.scripted import CHAT_FAMILIES
 from tests.conftest import load
 from tests.server.test_fields import prompt_of

@@ -1,7 +1,7 @@
 // Wraps four entries in the function tables of ggml's CPU back end, so that llama.cpp needs no
 // patch. The tables belong to our private copy of ggml.
 #include "kernels.h"
-#include "device_errors.h"
+#include "shim/device_errors.h"
 
 #include "ggml-backend-impl.h"
 

@@ -6,20 +6,20 @@ from time import perf_counter
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
-from pyllmtp.embedding import Scales
-from pyllmtp.engine import Engine
-from pyllmtp.errors import InvalidOptionError
-from pyllmtp.server.replies.embeddings import (
+from pyllmtp.apis.replies.embeddings import (
     llama_embeddings,
     openai_embeddings,
     pooled,
     ranking,
     token_lists,
 )
+from pyllmtp.apis.requests.embeddings import AdaptedBody, EmbeddingsBody, RerankBody
+from pyllmtp.apis.requests.fields import only_one
+from pyllmtp.apis.requests.job import lora_scales
+from pyllmtp.engine import Engine
+from pyllmtp.errors import InvalidOptionError
+from pyllmtp.frontend.embeddings import Scales
 from pyllmtp.server.request_log import log_embeddings
-from pyllmtp.server.requests.embeddings import AdaptedBody, EmbeddingsBody, RerankBody
-from pyllmtp.server.requests.fields import only_one
-from pyllmtp.server.requests.job import lora_scales
 from pyllmtp.server.service import Service
 
 Prompts = list[list[int]]

@@ -6,18 +6,18 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 from starlette.exceptions import HTTPException
 
+from pyllmtp.apis.replies.anthropic import MessagesReply
+from pyllmtp.apis.replies.base import listing
+from pyllmtp.apis.replies.llama import CompletionReply
+from pyllmtp.apis.replies.openai import ChatReply, TextReply
+from pyllmtp.apis.replies.responses import ResponsesReply
+from pyllmtp.apis.requests.anthropic import MessagesBody
+from pyllmtp.apis.requests.fields import Json
+from pyllmtp.apis.requests.llama import CompletionBody, InfillBody
+from pyllmtp.apis.requests.openai import ChatBody, TextBody
+from pyllmtp.apis.requests.responses import ResponsesBody
 from pyllmtp.errors import UnsupportedError
 from pyllmtp.server.exchange import Exchange
-from pyllmtp.server.replies.anthropic import MessagesReply
-from pyllmtp.server.replies.base import listing
-from pyllmtp.server.replies.llama import CompletionReply
-from pyllmtp.server.replies.openai import ChatReply, TextReply
-from pyllmtp.server.replies.responses import ResponsesReply
-from pyllmtp.server.requests.anthropic import MessagesBody
-from pyllmtp.server.requests.fields import Json
-from pyllmtp.server.requests.llama import CompletionBody, InfillBody
-from pyllmtp.server.requests.openai import ChatBody, TextBody
-from pyllmtp.server.requests.responses import ResponsesBody
 from pyllmtp.server.service import Service
 
 _NO_SPEECH = "pyllmtp writes only text. Use llama-server for speech."

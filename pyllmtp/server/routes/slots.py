@@ -9,13 +9,13 @@ from typing import Literal
 from fastapi import APIRouter
 from starlette.exceptions import HTTPException
 
+from pyllmtp.apis.requests.base import LoraScale
+from pyllmtp.apis.requests.fields import Json
+from pyllmtp.apis.requests.job import lora_scales
+from pyllmtp.apis.requests.llama import SlotFileBody
 from pyllmtp.engine import Engine
 from pyllmtp.errors import InvalidOptionError, UnsupportedError
 from pyllmtp.results import Slot
-from pyllmtp.server.requests.base import LoraScale
-from pyllmtp.server.requests.fields import Json
-from pyllmtp.server.requests.job import lora_scales
-from pyllmtp.server.requests.llama import SlotFileBody
 from pyllmtp.server.service import Service
 
 Action = Literal["save", "restore", "erase"]

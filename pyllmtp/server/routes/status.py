@@ -8,10 +8,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
 from pyllmtp import __version__
+from pyllmtp.apis.replies.base import listing
+from pyllmtp.apis.replies.llama import generation_settings
+from pyllmtp.apis.requests.fields import Json
 from pyllmtp.errors import PyllmtpError
-from pyllmtp.server.replies.base import listing
-from pyllmtp.server.replies.llama import generation_settings
-from pyllmtp.server.requests.fields import Json
 from pyllmtp.server.service import Service
 
 HEALTH_PATHS = "/health", "/v1/health"

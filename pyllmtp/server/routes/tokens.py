@@ -3,15 +3,15 @@
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
+from pyllmtp.apis.requests.anthropic import MessagesBody
+from pyllmtp.apis.requests.base import Body
+from pyllmtp.apis.requests.fields import Json
+from pyllmtp.apis.requests.llama import DetokenizeBody, TokenizeBody
+from pyllmtp.apis.requests.openai import ChatBody
+from pyllmtp.apis.requests.responses import ResponsesBody
 from pyllmtp.cancellation import in_thread, raise_if_cancelled
 from pyllmtp.engine import Engine
 from pyllmtp.results import RenderedChat
-from pyllmtp.server.requests.anthropic import MessagesBody
-from pyllmtp.server.requests.base import Body
-from pyllmtp.server.requests.fields import Json
-from pyllmtp.server.requests.llama import DetokenizeBody, TokenizeBody
-from pyllmtp.server.requests.openai import ChatBody
-from pyllmtp.server.requests.responses import ResponsesBody
 from pyllmtp.server.service import Service
 
 _COUNT: Json = {"object": "response.input_tokens"}

@@ -1,0 +1,1 @@
+"""What runs on a caller's thread: checking input, and waiting for the engine thread's results."""
