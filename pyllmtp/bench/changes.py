@@ -1,10 +1,7 @@
-"""What counts as worse than a baseline, and what differs from it."""
+"""What differs from a baseline, in words."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
-
-COUNT_SLACK = 0.03  # counts do not depend on time, and differ only at a near-tie
-RATIO_SLACK = 0.2
 
 
 def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

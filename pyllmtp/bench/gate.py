@@ -11,7 +11,6 @@ from typing import Any, Protocol
 
 import psutil
 
-from pyllmtp.bench.changes import COUNT_SLACK, RATIO_SLACK
 from pyllmtp.bench.engines import ADAPTIVE, OFF, Ours, Sample, warm_up
 from pyllmtp.bench.repetitions import Spread, in_order
 from pyllmtp.bench.sensors import free_gpu_memory, host_memory
@@ -29,6 +28,8 @@ from pyllmtp.options import EngineOptions, spec_types
 VERSION = 3
 Record = dict[str, Any]
 
+COUNT_SLACK = 0.03  # counts do not depend on time, and differ only at a near-tie
+RATIO_SLACK = 0.2
 _FIXED_DEPTH, _COUNTED_REQUESTS, _REPETITIONS = "3", 3, 7
 _COUNTS = {
     "passes": "passes of the model and its drafter",

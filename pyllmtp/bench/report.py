@@ -111,10 +111,6 @@ def write_results(
 _Figures = tuple[StrictFloat, StrictFloat, StrictFloat]  # a Spread
 
 
-class _ComparedSample(BaseModel):
-    drafted: StrictInt
-
-
 class _ComparedRow(BaseModel):
     engine: str
     model: str
@@ -123,12 +119,8 @@ class _ComparedRow(BaseModel):
     workload: str
     context: StrictInt
     depth: str
-    acceptance_rate: StrictFloat | None
     decode_tps: _Figures
     prompt_tps: _Figures
-    over_plain: _Figures | None
-    over_peers: dict[str, _Figures | None]
-    samples: list[_ComparedSample]
 
 
 class _Compared(BaseModel):

@@ -64,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--cache-types", type=listed, metavar="TYPES", help="Such as f16,q8_0.")
     add("--turns", type=int, help="Repetitions of each row. Default: 3.")
-    add("--compare", type=Path, metavar="OLD", help="An earlier --out. Fails if this run is worse.")
+    add("--compare", type=Path, metavar="OLD", help="An earlier --out, to show beside this run.")
     add(
         "--against",
         action="append",
@@ -108,9 +108,10 @@ def main(args: argparse.Namespace) -> None:
             print(f"\nResults are in {args.out}.", file=sys.stderr)
     if old:
         comparison = Comparison(old, facts, rows)
+        if not comparison.pairs:
+            raise PyllmtpError("No row is in both runs. Use the same workloads and depths.")
         print(f"\n{for_terminal(comparison.table)}\n\n{comparison.changes}")
-        if comparison.regressions:
-            raise PyllmtpError("This run is worse. " + " ".join(comparison.regressions))
+        print("This passes no verdict. To fail on a regression, use our pytest plugin.")
     if errors := [row["first_error"] for row in rows if row.get("failed")]:
         raise PyllmtpError(f"Some requests failed. The first: {errors[0]}")
 

@@ -83,8 +83,7 @@ def test_a_sweep_against_llama_server(tmp_path, capsys):
     assert all((out / f"{plot}.png").read_bytes().startswith(b"\x89PNG") for plot in PLOTS)
 
 
-def test_a_run_is_compared_with_an_earlier_one(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("pyllmtp.bench.comparison.RATIO_SLACK", 1)  # so that no time decides
+def test_a_run_is_compared_with_an_earlier_one(tmp_path, capsys):
     old, new = tmp_path / "old", tmp_path / "new"
     flags = synthetic(), "--turns", 1, "--workloads", "chat", "--depths", "0,2,adaptive"
     assert bench(*flags, "--out", old, "-t", 64, "--api-key", "sesame") == 0
@@ -94,19 +93,15 @@ def test_a_run_is_compared_with_an_earlier_one(tmp_path, capsys, monkeypatch):
     assert bench(*flags, "--compare", old, "--out", new, "-ub", 256, "-t", 64) == 0
     assert "Changed since the baseline" in capsys.readouterr().out
     assert (new / "comparison.png").exists()
-    assert bench(*flags, "--compare", old / "results.json", "--spec-type", "none") == 1
-    out, error = capsys.readouterr()
-    assert "Drafting is off" in error and "spec_type was not given and is none" in out
+    assert bench(*flags, "--compare", old / "results.json", "--spec-type", "none") == 0
+    assert "spec_type was not given and is none" in capsys.readouterr().out
     assert bench(*flags, "--compare", tmp_path / "absent") == 1
+    assert bench(*flags, "--compare", old, "--depths", "1") == 1
+    assert "No row is in both runs" in capsys.readouterr().err
 
-    better = results(old)
-    better["rows"][1]["acceptance_rate"] += 0.3
-    (old / "results.json").write_text(json.dumps(better))
-    assert bench(*flags, "--compare", old) == 1
-    assert "chat 2: acceptance fell" in capsys.readouterr().err
-
-    better["rows"][0]["decode_tps"]["median"] = "12.5"
-    (old / "results.json").write_text(json.dumps(better))
+    edited = results(old)
+    edited["rows"][0]["decode_tps"]["median"] = "12.5"
+    (old / "results.json").write_text(json.dumps(edited))
     assert bench(*flags, "--compare", old) == 1
     assert "rows.0.decode_tps.0: Input should be a valid number" in capsys.readouterr().err
 
@@ -120,7 +115,7 @@ def test_an_interrupted_sweep_keeps_its_rows(tmp_path, monkeypatch):
     run, runs = engines.Ours.run, []
 
     def interrupted(ours, *arguments, **request):
-        runs.append(ours.engine._options["cache_type_k"])
+        runs.append(ours.engine._loaded.options["cache_type_k"])
         if len(runs) == 7:
             raise KeyboardInterrupt
         return run(ours, *arguments, **request)

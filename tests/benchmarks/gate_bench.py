@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pyllmtp.bench import gate
-from pyllmtp.bench.changes import RATIO_SLACK
+from pyllmtp.bench.gate import RATIO_SLACK
 from pyllmtp.draft.head import Head
 from pyllmtp.llama import model as llama_model
 from tests.benchmarks.harness import THREADS
