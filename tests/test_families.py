@@ -35,7 +35,7 @@ def test_an_unknown_architecture_takes_the_safe_path(monkeypatch):
         known = engine.generate(PROMPT, **request)
     monkeypatch.setattr("pyllmtp.draft.head_loader._MERGES_CATCH_UP", set())
     with load() as engine:
-        assert engine._resources.draft_sources[0]._max_left == 1
+        assert engine._loaded.resources.draft_sources[0]._max_left == 1
         unknown = engine.generate(PROMPT, **request)
     assert unknown.token_ids == known.token_ids
     assert unknown.stats.accepted_per_position == known.stats.accepted_per_position

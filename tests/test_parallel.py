@@ -64,7 +64,9 @@ def test_four_requests_share_their_passes_and_draft_as_well_as_alone(four, tiny,
     single = [tiny.generate(prompt, **request).stats for prompt in PROMPTS[:4]]
 
     def counted(context, spans, *rest):
-        sizes.extend([len(spans)] * (context is four._resources.context and spans[0].outputs > 0))
+        sizes.extend(
+            [len(spans)] * (context is four._loaded.resources.context and spans[0].outputs > 0)
+        )
         decode(context, spans, *rest)
 
     monkeypatch.setattr(Context, "decode", counted)
@@ -97,8 +99,8 @@ def test_an_error_or_a_cancellation_touches_nobody_else(four, alone):
 
 def test_a_long_prompt_does_not_stall_the_others(four, monkeypatch):
     monkeypatch.setattr(scheduler, "_MAX_PREFILL_SECONDS", 0)  # as if every batch were slow
-    long = four._text(words(9, 2000), {"max_tokens": 1}, streamed=True)
-    short = four._text(PROMPTS[0], SAMPLED, streamed=False)
+    long = four._generation.text(words(9, 2000), {"max_tokens": 1}, streamed=True)
+    short = four._generation.text(PROMPTS[0], SAMPLED, streamed=False)
     prefilled_when_short_ended = SimpleQueue()
     long_output, short_output = OutputQueue(long.new_stats()), OutputQueue(short.new_stats())
     short_output.on_put = lambda: prefilled_when_short_ended.put(long_output.progress.n_prefilled)

@@ -3,14 +3,13 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import cycle, repeat
 from typing import Any, Literal, NamedTuple
 
 from pyllmtp.bench.repetitions import Spread, in_order
 from pyllmtp.bench.teacher_forcing import N_ALTERNATIVES, Difference, TeacherForcing
-from pyllmtp.draft import registry
-from pyllmtp.draft.source import Draft, DraftSource, SequenceView
+from pyllmtp.draft.defaults import DEFAULT_SOURCES
+from pyllmtp.draft.source import Draft, DraftSource, SequenceView, SourceLoader
 from pyllmtp.engine import Engine
 from pyllmtp.errors import ModelLoadError, PlacementWarning, PyllmtpError
 from pyllmtp.llama import expert_matmuls
@@ -66,10 +65,14 @@ class _ScriptedDrafts(DraftSource):
 def check_device(model: str, options: Mapping[str, Any], seconds: float) -> Iterator[Finding]:
     """Load the model with these options, and spend about `seconds` on the checks."""
     script = _ScriptedDrafts()
+    loaders: list[SourceLoader] = [
+        lambda _: script,
+        *DEFAULT_SOURCES,
+    ]  # a fixed depth takes the first
     try:
-        with warnings.catch_warnings(record=True) as caught, _drafting_first(script):
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", PlacementWarning)
-            engine = Engine(model, **options)
+            engine = Engine(model, draft_sources=loaders, **options)
         with engine:
             for warning in caught:
                 yield Finding("Load", "warning", str(warning.message))
@@ -94,16 +97,6 @@ def _against_the_cpu(
     with engine:
         difference, _ = _forced(engine, prompt, plain, _CPU_TOKENS)
     return _judged(check, difference, _MAX_ROUNDING, "both without drafts")
-
-
-@contextmanager
-def _drafting_first(source: DraftSource) -> Iterator[None]:
-    """An engine that is loaded in this block drafts with `source` when `adaptive` is false."""
-    registry.LOADERS.insert(0, lambda _: source)
-    try:
-        yield
-    finally:
-        del registry.LOADERS[0]
 
 
 class _Checks:

@@ -12,7 +12,7 @@ from pyllmtp.system.text_files import read_text
 # A request's n_max and adaptive need no flags, since the engine's flags of those names serve.
 _NO_REQUEST_FLAGS = """n_max adaptive logprobs post_sampling_probs logits_processor
 stopping_criteria lora_scales id_slot cache_salt""".split()
-_NOT_FLAGS = {EngineOptions: {"progress"}, RequestOptions: {*_NO_REQUEST_FLAGS}}
+_NOT_FLAGS = {EngineOptions: {"progress", "draft_sources"}, RequestOptions: {*_NO_REQUEST_FLAGS}}
 _NOT_FLAGS[ChatOptions] = _NOT_FLAGS[RequestOptions] | {*declared(ChatOptions)} - {
     *declared(RequestOptions)
 }

@@ -82,10 +82,12 @@ class EngineLoop:
                 self._thread.send(partial(scheduler.cancel, output))
             flush_log()
 
-    def read(self, output: OutputQueue, on_wait: Callable[[], object]) -> Iterator[Chunk]:
+    def read(
+        self, request: Request, output: OutputQueue, on_wait: Callable[[], object]
+    ) -> Iterator[Chunk]:
         """The chunks of a submitted request, up to its last. Raises the request's error."""
         while True:
-            if chunk := self._take(output, _POLL_SECONDS):
+            if chunk := self._take(request, output, _POLL_SECONDS):
                 yield chunk
                 if chunk.finish_reason:
                     return
@@ -101,9 +103,7 @@ class EngineLoop:
         with self.submitted([request], [output]):
             while True:
                 arrived.clear()
-                if chunk := self._take(output, 0):
-                    if request.check:
-                        request.check(chunk)
+                if chunk := self._take(request, output, 0):
                     yield chunk
                     if chunk.finish_reason:
                         return
@@ -144,11 +144,12 @@ class EngineLoop:
     def close(self) -> None:
         """End all requests with an error, and wait until the engine thread has shut down."""
         _stop(self._thread, self._pid)
+        flush_log()
         error, self._thread.shutdown_error = self._thread.shutdown_error, None
         if error:
             raise error
 
-    def _take(self, output: OutputQueue, timeout: float) -> Chunk | None:
+    def _take(self, request: Request, output: OutputQueue, timeout: float) -> Chunk | None:
         chunk = output.take(timeout)
         if not chunk:
             self._revive_after_fork()  # or we would wait forever for a thread that is not there
@@ -156,6 +157,8 @@ class EngineLoop:
                 raise closed_during_request()
         elif output.n_unread >= MAX_UNREAD_CHUNKS - 1 or output.progress.status is Status.WAITING:
             self._thread.wake()  # it may have paused or preempted the request for this reader
+        if chunk and request.check:
+            request.check(chunk)
         return chunk
 
     def _send(self, message: Callable[[], None]) -> None:

@@ -8,11 +8,10 @@ import numpy as np
 
 from pyllmtp.cancellation import raise_if_cancelled
 from pyllmtp.chat.length import LengthLimit
-from pyllmtp.decode.engine_loop import EngineLoop
 from pyllmtp.errors import ContextOverflowError, InvalidOptionError, UnsupportedError
 from pyllmtp.frontend.inputs import InputProcessor, PromptInput
 from pyllmtp.llama import Floats
-from pyllmtp.llama.embedder import Embedder
+from pyllmtp.load.assembly import LoadedEngine
 
 Texts = str | Iterable[PromptInput]
 Scales = Iterable[float] | None
@@ -24,11 +23,15 @@ _INT16_RANGE = 32760  # llama.cpp's scale for the largest value
 class Embeddings:
     """Runs on callers' threads. Each pass goes to the engine thread, between two of its steps."""
 
-    def __init__(
-        self, embedder: Embedder, loop: EngineLoop, inputs: InputProcessor, rerank_template: str
-    ) -> None:
-        self._embedder, self._model, self._loop = embedder, embedder.model, loop
-        self._inputs, self._rerank_template = inputs, rerank_template
+    def __init__(self, loaded: LoadedEngine, inputs: InputProcessor) -> None:
+        if not (embedder := loaded.resources.embedder):
+            raise UnsupportedError(
+                "This model was loaded to write text. To embed with it too, set embeddings=True "
+                "and a pooling (--embeddings --pooling mean)."
+            )
+        self._embedder, self._model = embedder, embedder.model
+        self._loop, self._inputs = loaded.loop, inputs
+        self._rerank_template = loaded.files.model.values.get("tokenizer.chat_template.rerank", "")
         self._limit = LengthLimit(self._model, embedder.n_ctx + 1)
 
     def pooled(self, texts: Texts, normalize: int, lora_scales: Scales) -> Floats:

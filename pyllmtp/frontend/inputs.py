@@ -61,6 +61,8 @@ class InputProcessor:
         self._model, self._vision = resources.model, resources.vision
         self._engine_options, self._defaults, self._n_ctx = options, defaults, resources.slot_size
         self._limit = LengthLimit(self._model, self._n_ctx)
+        if template_source:
+            _ = self.prompt_builder  # a bad template fails now, and not at the first request
 
     @cached_property
     def prompt_builder(self) -> PromptBuilder:

@@ -1,23 +1,36 @@
-"""Connects loaded resources into a prefix cache, a scheduler and a running engine thread."""
+"""A whole load: from a model's name to a running engine thread."""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
 
 from pyllmtp.cache.files import Origin, session_path
 from pyllmtp.cache.folder import Folder
 from pyllmtp.cache.prefix import PrefixCache
 from pyllmtp.cache.slots import ModelSlots
+from pyllmtp.chat.template import template_source
 from pyllmtp.decode.depth import DepthPolicy
 from pyllmtp.decode.drafter import Drafter
 from pyllmtp.decode.engine_loop import EngineLoop
 from pyllmtp.decode.engine_thread import Shutdown
 from pyllmtp.decode.scheduler import Scheduler
 from pyllmtp.decode.target import ModelTarget
+from pyllmtp.errors import PlacementWarning
 from pyllmtp.llama import LLAMA_COMMIT
 from pyllmtp.llama.context_params import ROPE_OPTIONS
-from pyllmtp.load.engine_files import EngineFiles
+from pyllmtp.load.attempts import load_what_works
+from pyllmtp.load.engine_files import EngineFiles, find_with_options
+from pyllmtp.load.head_status import log_head_status, log_unused_sources
+from pyllmtp.load.kernel_coverage import log_low_coverage
 from pyllmtp.load.learnt_costs import LearntCosts
-from pyllmtp.load.plan import LoadPlan
-from pyllmtp.load.resources import Resources
+from pyllmtp.load.plan import LoadPlan, check_fit
+from pyllmtp.load.resources import Resources, load_resources
 from pyllmtp.models.file import ModelFile
+from pyllmtp.models.locate import Name
 from pyllmtp.options import EngineOptions
+from pyllmtp.system.progress import progress_bar
 
 _MIN_CACHE_BYTES, _MAX_CACHE_BYTES = 512 << 20, 8192 << 20  # bounds of the default budget
 _UNLIMITED_BYTES = 2**62
@@ -26,7 +39,55 @@ _SHAPE_THE_STATE = ["kv_unified", "override_kv", *ROPE_OPTIONS]
 _LAST_PASS_SECONDS = 3.0
 
 
-def session_origin(files: EngineFiles, resources: Resources, options: EngineOptions) -> Origin:
+@dataclass(frozen=True)
+class LoadedEngine:
+    files: EngineFiles
+    options: EngineOptions
+    template: str | None  # the chat template, if it is not the model's own
+    resources: Resources
+    origin: Origin
+    cache: PrefixCache
+    loop: EngineLoop
+    warnings: list[str]
+
+    def check_health(self) -> None:
+        with self.loop.using_model():
+            self.resources.model.placement.raise_known_failure()
+
+
+def load_engine(model: Name, given: Mapping[str, Any]) -> LoadedEngine:
+    """Its warnings point at whoever called its caller."""
+    found, options = find_with_options(model, given)
+    template = template_source(options["chat_template"])
+
+    def load(files: EngineFiles, plan: LoadPlan) -> tuple[Resources, list[str]]:
+        for warning in (of_the_plan := [*check_fit(plan, options), *plan.warnings]):
+            warnings.warn(warning, PlacementWarning, stacklevel=5)
+        _ = files.model.fingerprint, files.model.tensor_fingerprint  # it may be replaced later
+        with progress_bar("Loading", 100, options["progress"]) as bar:
+
+            def show(share: float) -> None:
+                bar.update(100 * share - bar.n)
+
+            return load_resources(files, options, plan.placement, plan.n_ctx, show), of_the_plan
+
+    files, plan, (resources, of_the_plan) = load_what_works(found, options, load)
+    with ExitStack() as on_failure:
+        on_failure.callback(resources.close)
+        log_head_status(files.model, files.head, files.head_problem, files.drafter)
+        log_unused_sources(options)
+        log_low_coverage(files.model, resources.model)
+        for warning in resources.warnings:
+            warnings.warn(warning, PlacementWarning, stacklevel=3)
+        origin = _session_origin(files, resources, options)
+        cache = _create_cache(origin, resources, options, plan)
+        loop = _start_loop(files.model, resources, cache, options)
+        on_failure.pop_all()
+    all_warnings = [*of_the_plan, *resources.warnings]
+    return LoadedEngine(files, options, template, resources, origin, cache, loop, all_warnings)
+
+
+def _session_origin(files: EngineFiles, resources: Resources, options: EngineOptions) -> Origin:
     file, settings = files.model, {name: options.get(name) for name in _SHAPE_THE_STATE}
     settings["lora"] = [(adapter.checksum, scale) for adapter, scale in files.adapters]
     changed = "".join(f", {k}={v}" for k, v in settings.items() if v or type(v) is float)
@@ -41,7 +102,7 @@ def session_origin(files: EngineFiles, resources: Resources, options: EngineOpti
     )
 
 
-def create_cache(
+def _create_cache(
     origin: Origin, resources: Resources, options: EngineOptions, plan: LoadPlan
 ) -> PrefixCache:
     if (mib := options["cache_ram_mib"]) is None:
@@ -57,7 +118,7 @@ def create_cache(
     return PrefixCache(slots, n_slots, budget, folder, n_checkpoints, n_shared_cells)
 
 
-def start_loop(
+def _start_loop(
     file: ModelFile, resources: Resources, cache: PrefixCache, options: EngineOptions
 ) -> EngineLoop:
     """From here on, the engine thread owns the cache and the resources, and will close them."""

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from pyllmtp.draft.registry import load_draft_sources
+from pyllmtp.draft.defaults import DEFAULT_SOURCES
 from pyllmtp.draft.source import DraftSource, SourceSetup
-from pyllmtp.errors import DecodeError, ModelLoadError, PyllmtpError
+from pyllmtp.errors import DecodeError, InvalidOptionError, ModelLoadError, PyllmtpError
 from pyllmtp.llama.context import Context
 from pyllmtp.llama.context_params import model_context_params
 from pyllmtp.llama.embedder import Embedder
@@ -30,6 +30,10 @@ class Resources:
     slot_size: int  # the context of one request, in tokens
     warnings: list[str]  # of the paths that the warm-up gave up
     close: Callable[[], None]  # frees them all, in reverse order of creation
+
+    @property
+    def contexts(self) -> list[Context]:
+        return [self.context, *(c for source in self.draft_sources for c in source.contexts())]
 
 
 def load_resources(
@@ -87,7 +91,19 @@ def create_contexts(
     context = owner.enter_context(Context(model, params))
     slot_size = slot_size_of(options, n_ctx)
     setup = SourceSetup(context, options, slot_size, files.model, files.head, files.drafter, owner)
-    return context, embedder, load_draft_sources(setup)
+    return context, embedder, _load_draft_sources(setup)
+
+
+def _load_draft_sources(setup: SourceSetup) -> list[DraftSource]:
+    given, sources = setup.options["draft_sources"], []
+    for load in DEFAULT_SOURCES if given is None else given:
+        if isinstance(source := load(setup), DraftSource):
+            sources.append(source)
+        elif source is not None:
+            raise InvalidOptionError(
+                f"A loader in draft_sources returned {source!r:.60}. Return a DraftSource, or None."
+            )
+    return sources
 
 
 def slot_size_of(options: EngineOptions, n_ctx: int) -> int:

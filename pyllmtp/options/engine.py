@@ -1,9 +1,9 @@
 """The options of an engine."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
@@ -343,6 +343,10 @@ class EngineOptions(TypedDict, total=False):
             "Where drafts come from: `auto` for all that are there, `none`, or a list of "
             "`draft-mtp`, `draft-simple`, `draft-eagle3`, `draft-dflash` and `ngram`.",
         ),
+    ]
+    draft_sources: Annotated[
+        Sequence[Callable[[Any], Any]] | None,
+        Option(None, "Loaders of [draft sources](extending.md), in place of the usual ones."),
     ]
     n_max: Annotated[
         Depth,

@@ -22,7 +22,9 @@ def own_folder(tmp_path, monkeypatch):
 
 def used(model=None, n_ctx=512, **options):
     with Engine(model or synthetic(), n_ctx=n_ctx, **options) as engine:
-        return {name: value for name, value in SETTINGS.items() if engine._options[name] == value}
+        return {
+            name: value for name, value in SETTINGS.items() if engine._loaded.options[name] == value
+        }
 
 
 def test_the_search_finds_gains_through_noise_and_drift():

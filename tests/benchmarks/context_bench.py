@@ -131,7 +131,7 @@ def test_pythons_time_from_2k_to_128k(benchmark, monkeypatch):
         return run
 
     with Work(model, 0).ours(n_ctx=4096) as short, Work(model, 0).ours(n_ctx=132_000) as long:
-        size = sum(memory.cache for memory in long.engine._resources.context.memory())
+        size = sum(memory.cache for memory in long.engine._loaded.resources.context.memory())
         calls, control = TimedCalls(monkeypatch.setattr), timer(short, 2048, b"x" * size)
         times = interleaved(
             benchmark, 7, short=timer(short, 2048), control=control, long=timer(long, 131_072)

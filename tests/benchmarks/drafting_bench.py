@@ -84,7 +84,7 @@ def test_pythons_time_against_another_version(benchmark, shape, streamed):
 def test_verifying_four_tokens(benchmark, quant):
     with Work(synthetic("4b", quant), 0).ours() as ours:
         engine = ours.engine
-        target = engine._resources.context
+        target = engine._loaded.resources.context
         target.remove(0, 0)
         position = 0
 

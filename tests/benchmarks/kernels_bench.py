@@ -116,7 +116,7 @@ def losses(path, kernels):
     """Each token's negative log-likelihood, over pages of Python's language reference."""
     length, batch, found = 384, 16, []
     with Engine(path, n_ctx=length, n_threads=THREADS, kernels=kernels, devices="none") as engine:
-        context = engine._resources.context
+        context = engine._loaded.resources.context
         for topic in "execmodel", "objects", "exceptions", "specialnames":
             tokens = engine.tokenize(" ".join(topics[topic].split()))[: length + 1]
             context.remove(0, 0)

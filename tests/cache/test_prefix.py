@@ -106,7 +106,7 @@ def test_a_long_answer_that_comes_back_changed_at_its_end(hybrid):
 
 def test_an_interrupted_prefill_is_not_lost(hybrid, monkeypatch):
     prompt = words(6, 2000)
-    request, prefill = hybrid._text(prompt, {}, streamed=True), ModelTarget.prefill
+    request, prefill = hybrid._generation.text(prompt, {}, streamed=True), ModelTarget.prefill
     in_second_batch, cancelled = threading.Event(), threading.Event()
     batch_sizes = []  # a batch ends at a checkpoint, whose position depends on measured costs
 
@@ -143,7 +143,7 @@ def test_memory_stays_within_its_budget(budget):
     with load(cache_ram_mib=budget) as engine:
         for seed in range(12):
             answer = engine.generate(words(seed, 200), **GREEDY)
-            assert engine._cache.bytes <= budget << 20
+            assert engine._loaded.cache.bytes <= budget << 20
         assert read(engine.generate(words(11, 200) + answer.token_ids, max_tokens=1)) == 1
         assert (read(engine.generate(words(10, 200), max_tokens=1)) == 1) == bool(budget)
         assert read(engine.generate(words(0, 200), max_tokens=1)) == 200

@@ -30,7 +30,7 @@ def stream(loop, **fields):
     request = make_request(max_tokens=9999, **fields)
     output = OutputQueue(request.new_stats())
     with loop.submitted([request], [output]):
-        yield from loop.read(output, lambda: None)
+        yield from loop.read(request, output, lambda: None)
 
 
 def complete(loop, **fields):

@@ -54,7 +54,7 @@ def test_queued_steps_draft_what_single_steps_do(whole_device):
     sampled = {"temperature": 0.8, "seed": 3, "top_p": 0.9, "frequency_penalty": 0.5}
     request = {"max_tokens": 16, "n_max": 3, "adaptive": False, "cache_prompt": False} | sampled
     with load(n_parallel=2, **whole_device[0]) as engine:
-        head, context = engine._resources.draft_sources[0], engine._resources.context
+        head, context = engine._loaded.resources.draft_sources[0], engine._loaded.resources.context
         assert head.queues_steps and context.logits_stay_on_device
         queued = engine.generate_batch([PROMPT, PROMPT[::-1]], **request)
         head._lm_head.may_queue = context.logits_stay_on_device = False
@@ -69,7 +69,7 @@ def test_queued_steps_draft_what_single_steps_do(whole_device):
 def test_our_kernels_run_the_experts_of_a_wide_verify(device):
     """ggml would upload the experts to a GPU for a batch of 32 tokens or more."""
     with load("tiny-moe", cpu_moe=True, n_parallel=8, **device[0]) as engine:
-        context, before = engine._resources.context, expert_matmuls()
+        context, before = engine._loaded.resources.context, expert_matmuls()
         context.verify([Span(slot, 0, [1000 + slot] * 5, 5) for slot in range(8)])
     assert expert_matmuls() - before == 4 * 3  # layers, and the gate, up and down of each
 
@@ -121,7 +121,7 @@ def test_cpu_moe_draft_with_a_head_in_its_own_file(device):
     model, head = synthetic("tiny-moe", only="trunk"), synthetic("tiny-moe", only="head")
     with load(model, draft_model=head, cpu_moe_draft=True, **device[0]) as engine:
         assert offloaded_layers(engine.tensor_devices(), "_exps") == [0, 1, 2, 3]
-        tensors = engine._resources.draft_sources[0].context.model.tensor_devices()
+        tensors = engine._loaded.resources.draft_sources[0].context.model.tensor_devices()
         assert (offloaded_layers(tensors, "shexp"), offloaded_layers(tensors, "_exps")) == ([4], [])
 
 
@@ -129,7 +129,9 @@ def test_the_expert_cache(device):
     results, prompt = [], None
     for size in 0, 16:
         with load("tiny-moe", cpu_moe=True, moe_cache_mib=size, **device[0]) as engine:
-            cached = sum(m.cache for m in engine._resources.context.memory() if m.device != "CPU")
+            cached = sum(
+                m.cache for m in engine._loaded.resources.context.memory() if m.device != "CPU"
+            )
             prompt = prompt or clear_of_near_ties(engine, PROMPT)
             results.append((cached, engine.generate(prompt, **GREEDY | {"max_tokens": 12})))
     assert results[1][0] - results[0][0] > 2**20

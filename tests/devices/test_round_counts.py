@@ -99,7 +99,7 @@ def test_a_long_lookup_draft_leaves_the_state_on_the_device(relay):
     request = FIXED | {"n_max": 15, "temperature": 0, "max_tokens": 96}
     with load(spec_type="ngram", **only(relay)) as engine:
         plain = engine.generate(PROMPT, **request | {"n_max": 0})
-        state_bytes = engine._resources.context.state_size(0, whole=False)
+        state_bytes = engine._loaded.resources.context.state_size(0, whole=False)
         # Lookup copies this changed answer, so some of its drafts are rolled back.
         changed = [token + (i % 40 == 30) for i, token in enumerate(plain.token_ids)]
         engine.generate(engine.tokenize(PROMPT) + changed, max_tokens=1)

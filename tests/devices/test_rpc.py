@@ -27,7 +27,7 @@ def test_mtp_across_two_workers(workers, tiny, options, blocks):
         assert [places[name] for name in placement["devices"]] == blocks
         out = engine.generate(prompt, **GREEDY)
         pipelined = options.get("split_mode") != "none"
-        assert engine._resources.context.n_batch == (1024 if pipelined else 512)
+        assert engine._loaded.resources.context.n_batch == (1024 if pipelined else 512)
     assert_same_until_a_near_tie(out, tiny.generate(prompt, **GREEDY))
     assert out.stats.acceptance_length > 2
 

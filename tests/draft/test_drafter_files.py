@@ -81,7 +81,9 @@ def test_the_same_text_alone_and_in_a_batch(kind):
 @pytest.mark.parametrize("kind", MAIN_KINDS)
 def test_its_state_is_saved_with_a_session(kind, tmp_path):
     def drafter_state(engine):
-        (conversation,) = engine._loop.call_between_requests(lambda: [*engine._cache.export()])
+        (conversation,) = engine._loop.call_between_requests(
+            lambda: [*engine._loaded.cache.export()]
+        )
         return {k: v.tobytes() for k, v in conversation.state.items() if k != "model"}
 
     with with_drafter(kind) as engine:
@@ -110,7 +112,7 @@ def test_the_policy_is_offered_both_a_head_and_a_block():
     model = functools.partial(made, drafters.write_ring_model, "qwen35", heads=1)
     with with_drafter("dflash", model, spec_type="draft-mtp,draft-dflash") as engine:
         assert engine.head_path == engine.path and engine.drafter_path == DRAFTERS["dflash"][0]()
-        assert [s.name for s in engine._resources.draft_sources][:2] == ["dflash", "head"]
+        assert [s.name for s in engine._loaded.resources.draft_sources][:2] == ["dflash", "head"]
         stats = engine.generate(PROMPT, max_tokens=200, temperature=0).stats
     assert stats.accepted_by_source and stats.accepted_by_source.keys() <= {"dflash", "head"}
 

@@ -138,7 +138,7 @@ def test_the_head_goes_on_from_forced_text_and_the_text_stays_the_same(gpu_costs
     question = [user("Describe a person in JSON.")]
     with load("demo") as engine:
         plain = engine.chat(question, n_max=0, **request)
-        head, continued = engine._resources.draft_sources[0], []
+        head, continued = engine._loaded.resources.draft_sources[0], []
         head.propose_after = lambda *a, real=head.propose_after: continued.append(a) or real(*a)
         drafted = engine.chat(question, **request)
     assert drafted.token_ids == plain.token_ids
@@ -205,12 +205,12 @@ def test_each_sequence_of_a_batch_has_its_own_source(gpu_costs):
     request = {"max_tokens": 120, "temperature": 0, "ignore_eos": True}
     with load(n_parallel=2) as engine:
         plain = [engine.generate(p, n_max=0, cache_prompt=False, **request) for p in (PROMPT, "Hi")]
-        batch = engine._complete(
+        batch = engine._generation.complete(
             [
-                engine._text(
+                engine._generation.text(
                     PROMPT, request | {"prediction": plain[0].text, "cache_prompt": False}, False
                 ),
-                engine._text("Hi", request | {"cache_prompt": False}, False),
+                engine._generation.text("Hi", request | {"cache_prompt": False}, False),
             ]
         )
     assert [answer.token_ids for answer in batch] == [answer.token_ids for answer in plain]
@@ -225,5 +225,5 @@ def test_spec_type_draft_mtp_says_what_it_leaves_out(caplog):
         ("draft-mtp,ngram-mod", ["head", "lookup", "prediction", "grammar"]),
     ):
         with load(spec_type=spec_type) as engine:
-            assert [source.name for source in engine._resources.draft_sources] == names
+            assert [source.name for source in engine._loaded.resources.draft_sources] == names
     assert caplog.text.count("Leave it out to add") == 1

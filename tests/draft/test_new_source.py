@@ -5,7 +5,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from pyllmtp.draft import registry
+from pyllmtp import InvalidOptionError
+from pyllmtp.draft.defaults import DEFAULT_SOURCES
 from pyllmtp.draft.source import Draft, DraftSource
 from tests.conftest import PROMPT, assert_same_until_a_near_tie, load
 from tests.load.test_plan import plan_for
@@ -56,28 +57,21 @@ class Bigrams(DraftSource):
         return {"CPU": TABLE_BYTES}
 
 
-@pytest.fixture
-def register(monkeypatch):
-    def add(tokens_per_step=1, is_free=False):
-        loaders = [*registry.LOADERS, lambda setup: Bigrams(tokens_per_step, is_free)]
-        monkeypatch.setattr(registry, "LOADERS", loaders)
-
-    return add
+def with_bigrams(tokens_per_step=1, is_free=False):
+    return {"draft_sources": [*DEFAULT_SOURCES, lambda setup: Bigrams(tokens_per_step, is_free)]}
 
 
 @pytest.mark.parametrize(
     ("tokens_per_step", "is_free"), [(1, False), (3, False), (5, True)], ids=str
 )
-def test_it_drafts_under_the_policy_and_is_saved_with_a_session(
-    register, tmp_path, tokens_per_step, is_free
-):
-    register(tokens_per_step, is_free)
+def test_it_drafts_under_the_policy_and_is_saved_with_a_session(tmp_path, tokens_per_step, is_free):
+    options = with_bigrams(tokens_per_step, is_free)
     # The text never repeats, and a session does not hold lookup's index. So on this model, which
     # has no head, every accepted token below comes from the table that the session restored.
-    with load("headless") as engine:
+    with load("headless", **options) as engine:
         first = engine.generate(PROMPT, **REQUEST)
         engine.save_session(tmp_path / "session")
-    with load("headless") as engine:
+    with load("headless", **options) as engine:
         engine.load_session(tmp_path / "session")
         again = engine.generate(PROMPT, **REQUEST)
     assert first.stats.accepted == 0
@@ -85,7 +79,18 @@ def test_it_drafts_under_the_policy_and_is_saved_with_a_session(
     assert_same_until_a_near_tie(again, first)
 
 
-def test_it_counts_in_the_plan(register):
-    without = plan_for(synthetic(), n_ctx=1024).memory["CPU"].total()
-    register()
-    assert plan_for(synthetic(), n_ctx=1024).memory["CPU"].total() == without + TABLE_BYTES
+def test_it_counts_in_the_plan():
+    without, with_it = (plan_for(synthetic(), n_ctx=1024, **o) for o in ({}, with_bigrams()))
+    assert with_it.memory["CPU"].total() == without.memory["CPU"].total() + TABLE_BYTES
+
+
+def test_the_list_is_one_engines_alone():
+    with load(draft_sources=[]) as without, load() as usual:
+        drafted = [e.generate(PROMPT, max_tokens=20).stats.drafted for e in (without, usual)]
+    assert drafted[0] == 0 < drafted[1]
+
+
+@pytest.mark.parametrize("given", [[Bigrams(1, True)], [lambda setup: Bigrams], "head"])
+def test_a_list_that_is_not_of_loaders(given):
+    with pytest.raises(InvalidOptionError, match="draft_sources"):
+        load(draft_sources=given)

@@ -224,7 +224,7 @@ def test_an_oversized_request_is_refused_before_the_work(
 )
 def test_embeddings_hold_up_nobody_and_stop_with_their_clients(texts):
     engine = load(embeddings=True, pooling="mean", n_ubatch=32)
-    body, embedder = json.dumps({"input": texts}).encode(), engine._resources.embedder
+    body, embedder = json.dumps({"input": texts}).encode(), engine._loaded.resources.embedder
     head = (
         f"POST /v1/embeddings HTTP/1.1\r\nhost: a\r\ncontent-length: {len(body)}\r\n\r\n".encode()
     )
