@@ -51,19 +51,22 @@ class Stats:
         """Tokens a round, counting the model's own."""
         return _ratio(self.rounds + self.accepted, self.rounds)
 
-    def count_round(self, drafted: int, accepted: int) -> None:
+    def count_round(self, sources: list[str], accepted: int) -> None:
+        """`sources` names the source of each draft token that was verified."""
+        drafted = len(sources)
         self.rounds += 1
         self.drafted += drafted
         self.accepted += accepted
-        self.accepted_per_position += [0] * (drafted - len(self.accepted_per_position))
-        self.rounds_per_depth += [0] * (drafted + 1 - len(self.rounds_per_depth))
+        self.completion_tokens += accepted + 1
+        if drafted >= len(self.rounds_per_depth):
+            self.accepted_per_position += [0] * (drafted - len(self.accepted_per_position))
+            self.rounds_per_depth += [0] * (drafted + 1 - len(self.rounds_per_depth))
         self.rounds_per_depth[drafted] += 1
-        for position in range(accepted):
-            self.accepted_per_position[position] += 1
-
-    def count_source(self, name: str, drafted: int, accepted: int) -> None:
-        self.drafted_by_source[name] = self.drafted_by_source.get(name, 0) + drafted
-        self.accepted_by_source[name] = self.accepted_by_source.get(name, 0) + accepted
+        for position, name in enumerate(sources):
+            is_kept = position < accepted
+            self.accepted_per_position[position] += is_kept
+            self.drafted_by_source[name] = self.drafted_by_source.get(name, 0) + 1
+            self.accepted_by_source[name] = self.accepted_by_source.get(name, 0) + is_kept
 
 
 @dataclass(frozen=True)

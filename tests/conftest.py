@@ -5,9 +5,9 @@ import psutil
 import pytest
 
 from pyllmtp import Engine
-from pyllmtp.decode.depth import DepthPolicy
+from pyllmtp.decode.costs import CostModel
 from pyllmtp.llama import kernel_sets
-from pyllmtp.load import learnt_costs
+from pyllmtp.load import cost_files
 from pyllmtp.models.demo import demo_model
 from tests.makers import families, made, synthetic
 
@@ -82,7 +82,7 @@ def _no_saved_profiles(tmp_path_factory):
 def _no_learnt_costs(tmp_path_factory):
     """Each engine gets an empty folder, so that no test depends on the ones before it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(learnt_costs, "costs_folder", lambda: tmp_path_factory.mktemp("costs"))
+        patch.setattr(cost_files, "costs_folder", lambda: tmp_path_factory.mktemp("costs"))
         yield
 
 
@@ -96,15 +96,15 @@ def cheap_checkpoints(monkeypatch):
 def gpu_costs(monkeypatch):
     """The policy is told that a verify costs 20 ms and 1.5% more a token, and a step 1 ms."""
 
-    def verify(policy, length, _seconds, real=DepthPolicy.record_verify_time):
-        real(policy, length, 0.02 * (1 + 0.015 * length))
+    def verify(costs, length, _seconds, real=CostModel.add_verify):
+        real(costs, length, 0.02 * (1 + 0.015 * length))
 
-    def step(policy, index, _seconds, real=DepthPolicy.record_step_time):
-        real(policy, index, 0.001)
+    def draft(costs, source, n_tokens, _seconds, real=CostModel.add_draft):
+        real(costs, source, n_tokens, 0.001 * n_tokens)
 
-    monkeypatch.setattr(DepthPolicy, "record_verify_time", verify)
-    monkeypatch.setattr(DepthPolicy, "record_step_time", step)
-    monkeypatch.setattr(DepthPolicy, "record_rollback_time", lambda *_: None)
+    monkeypatch.setattr(CostModel, "add_verify", verify)
+    monkeypatch.setattr(CostModel, "add_draft", draft)
+    monkeypatch.setattr(CostModel, "add_replay", lambda *_: None)
 
 
 @pytest.fixture

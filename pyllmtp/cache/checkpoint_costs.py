@@ -2,6 +2,7 @@
 
 from collections import deque
 from statistics import median_low
+from typing import Self
 
 MIN_BATCH = 32  # tokens; a smaller batch says little about the speed of prefill
 _N_TIMINGS = 5
@@ -17,6 +18,13 @@ class CheckpointCosts:
         self._largest_batch = 0
         self._saves: deque[float] = deque(maxlen=_N_TIMINGS)
         self._passes: deque[float] = deque(maxlen=_N_TIMINGS)
+
+    @classmethod
+    def typical(cls) -> Self:
+        """A guess for a large model on a GPU."""
+        costs = cls()
+        costs.save_seconds, costs.token_seconds = 0.02, 0.001
+        return costs
 
     @property
     def prefill_seconds(self) -> float:

@@ -52,10 +52,11 @@ class CheckpointSchedule:
         n_common: int,
         costs: CheckpointCosts,
         max_checkpoints: int,
+        is_repeatable: bool = False,
     ) -> None:
         """`conversation` is the prompt's cached part. The old prompt differs at `n_common`."""
         self._conversation, self._layout, self._costs = conversation, layout, costs
-        self._max_checkpoints = max_checkpoints
+        self._max_checkpoints, self._is_repeatable = max_checkpoints, is_repeatable
         self._n_common, self._start, self._last = n_common, len(conversation.key), layout.length - 1
         self._earlier = max(conversation.checkpoints, default=0)
         self._saved_in_prompt: set[int] = set()
@@ -64,8 +65,12 @@ class CheckpointSchedule:
             conversation.touch(position)
 
     def plan(self) -> CheckpointPlan:
-        """The prompt's checkpoints, at the costs that are known by now."""
-        layout, last, cost = self._layout, self._last, self._costs.prefill_seconds
+        """The prompt's checkpoints, at the costs that are known by now.
+
+        Each one ends a batch of the prefill, so those of a repeatable request assume typical costs.
+        """
+        costs = CheckpointCosts.typical() if self._is_repeatable else self._costs
+        layout, last, cost = self._layout, self._last, costs.prefill_seconds
         # Without these the next turn would prefill this one again, so they are saved at any cost.
         positions = {*(layout.generation_prompt_starts or [last]), *self._saved_in_prompt} - {0}
         self._add(positions, [self._n_common], len(positions) + 1)
@@ -77,13 +82,13 @@ class CheckpointSchedule:
             return seconds / cost if cost else self._max_checkpoints
 
         positions = {position for position in positions if position >= self._start}
-        budget = _PREFILL_SHARE * (last - self._start) * self._costs.token_seconds
+        budget = _PREFILL_SHARE * (last - self._start) * costs.token_seconds
         n_boundaries = affordable(max(budget, _UNNOTICED_SECONDS))
-        if last and len(positions) + 1 <= n_boundaries:
+        if last and (self._is_repeatable or len(positions) + 1 <= n_boundaries):
             positions.add(last)
         self._add(positions, sorted(layout.turn_starts), n_boundaries)
-        if self._costs.token_seconds and self._costs.save_seconds:
-            cost_in_tokens = cost / self._costs.token_seconds
+        if costs.token_seconds and costs.save_seconds:
+            cost_in_tokens = cost / costs.token_seconds
             interval = _PROMPT_INTERVAL * ceil(cost_in_tokens / _PERIODIC_SHARE / _PROMPT_INTERVAL)
             self._add(positions, range(interval, last, interval), affordable(budget))
             count = min(int(affordable(budget)) - len(positions), _MAX_NEAR_THE_END)
@@ -117,7 +122,7 @@ class CheckpointSchedule:
         self._costs.record_save(seconds)
         if position > self._last:
             self._answer_save_seconds += seconds
-        else:
+        elif not self._is_repeatable:
             self._saved_in_prompt.add(position)
 
     def _add(self, positions: set[int], wanted: Sequence[int], limit: float) -> None:

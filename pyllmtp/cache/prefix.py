@@ -79,10 +79,12 @@ class PrefixCache:
         n_reserved: int = 0,
         scope: Scope = UNSCOPED,
         stays_in_memory: bool = False,
+        is_repeatable: bool = False,
     ) -> CacheMatch:
         """Take a free slot, and load as long a prefix of `key` into it as is cached anywhere.
 
-        `n_reserved` is the number of cells that the busy slots need.
+        `n_reserved` is the number of cells that the busy slots need. If `is_repeatable`, no
+        timing decides where its checkpoints go.
         """
         key = key if reuse else key[:0]
         source = self._best_source(key, scope)
@@ -116,7 +118,9 @@ class PrefixCache:
         self._busy[slot] = None
         if reuse and self._budget > 0 and self._max_checkpoints and not can_truncate:
             costs, most = self.checkpoint_costs, self._max_checkpoints
-            self._busy[slot] = CheckpointSchedule(entry, layout, n_common, costs, most)
+            self._busy[slot] = CheckpointSchedule(
+                entry, layout, n_common, costs, most, is_repeatable
+            )
         return CacheMatch(slot, position, self.plan_checkpoints(slot))
 
     def plan_checkpoints(self, slot: int) -> CheckpointPlan:

@@ -9,6 +9,7 @@ from pyllmtp.cli.flags import as_flags, listed
 from pyllmtp.cli.launch import MODEL_HELP, add_launch_flags, launch_of
 from pyllmtp.cli.log import each_message_once
 from pyllmtp.errors import InvalidOptionError
+from pyllmtp.load.cost_table import forget_tables
 from pyllmtp.load.engine_files import EngineFiles, named_model
 from pyllmtp.load.profile import overruled, save_profile
 from pyllmtp.options import EngineOptions, resolve
@@ -49,6 +50,7 @@ def main(args: argparse.Namespace) -> None:
     launch = launch_of(args, uses=())
     model, fixed = named_model(launch.model()), launch.engine
     files = EngineFiles.find(model, resolve(EngineOptions, fixed))
+    forget_tables(files.model)  # each trial then measures its own
     deadline, trial = perf_counter() + args.budget, Trial(files, fixed)
 
     def changes() -> list[Settings]:

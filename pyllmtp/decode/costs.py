@@ -1,230 +1,130 @@
-"""How long the model takes to verify a draft of each length, estimated by a Kalman filter.
+"""What each part of a round costs, learnt by one Kalman filter.
 
-Only one length is timed in a round, and the machine's speed drifts. A filter keeps drift from
-being mistaken for a slower length, and lets one length's timing inform its neighbours'.
+A round times only one length, and the machine's speed drifts. So only rounds that ran close
+together are compared, and one length's timings inform its neighbours'. The logarithm of a timing
+is that of a plain round's time just then, plus entries of the filter's state:
 
-The state x holds logarithms of seconds:
-
-    x[k]         the cost of verifying k draft tokens, for each k in LENGTHS
-    x[SPEED]     the machine's present speed, which is common to all lengths
-    x[CHANGED]   the extra cost of the first round at a new length (llama.cpp rebuilds its graph)
-    x[SETTLING]  the extra cost of the second round at that length (CUDA captures the graph)
-
-A round of length k that takes t seconds is a measurement z = log t = h.x + noise, where h has a 1
-at k, at SPEED, and at CHANGED or SETTLING if either applies. With P as the covariance of x and R
-as the variance of the noise, the update is:
-
-    v = z - h.x                          the innovation
-    S = h.P.h + R                        its variance
-    K = P.h / S                          the gain
-    w = N(v; 0, S) / (N(v; 0, S) + c)    the chance that no other program disturbed the round
-    x += w v K
-    P -= w (S - (1 - w) v^2) K K'
-
-Here c is the density of outliers. The new x and P are the mean and covariance of a mixture of "a
-normal update", with weight w, and "no update". With w = 1 this is the textbook filter.
-
-Between rounds the speed drifts, and the costs decay toward their prior x0 and P0 at a rate f:
-
-    P[SPEED, SPEED] += Q + (1 - w) (1 - previous w) v^2
-    x[k] += f (x0[k] - x[k])
-    P += 2 f (P0 - P)
-
-The second term of the drift lets the speed jump after two outliers in a row. The decay makes a
-length that goes untried uncertain again, so that it is eventually retried. A round at a new length
-that was much faster than expected adds (1 - w) (previous w) v^2 to that length's variance.
-
-Where the constants come from: none is fitted to real hardware. The priors are rough guesses that
-measurements soon override. The rest are hand-picked values that pass the simulations in
-tests/decode/test_depth.py, which are the check to run after changing one.
+    verifying k draft tokens          verify[k], plus `change` in the first round at that length
+                                      (a graph is built) and `settling` in the second (captured)
+    decoding k accepted tokens again  verify[k] + replay
+    drafting n tokens with a source   first + exponent * log(n)
 """
 
-import math
-from functools import cache
-from typing import Any, Self
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain
+from math import log
+from typing import NamedTuple
 
 import numpy as np
 
+from pyllmtp.draft.source import DraftSource
 from pyllmtp.llama.context_params import MAX_DRAFT_TOKENS
 from pyllmtp.options import MAX_DEPTH
 
 # The lengths that are verified. There are few long ones, so that each recurs and keeps its graph.
 LENGTHS = (*range(MAX_DEPTH + 1), 23, 31, 47, MAX_DRAFT_TOKENS)
-_INDEX = {length: index for index, length in enumerate(LENGTHS)}
-_N_LENGTHS, _ALL_LENGTHS = len(LENGTHS), np.arange(MAX_DRAFT_TOKENS + 1)
-_SPEED, _CHANGED, _SETTLING = range(_N_LENGTHS, _N_LENGTHS + 3)
+# Places in the state, after those of the lengths. Each source has two, from _SOURCES on.
+_CHANGE, _SETTLING, _REPLAY, _SOURCES = range(len(LENGTHS), len(LENGTHS) + 4)
 
-# Noise. These are in log seconds, so a standard deviation of 0.05 means about 5%.
-_MEASUREMENT_VARIANCE = 0.05**2  # R: the jitter of an undisturbed round
-_FIRST_ROUND_VARIANCE = 0.5**2  # R for the first, which runs cold and cannot be judged an outlier
-_SPEED_DRIFT_VARIANCE = 0.02**2  # Q: how far the machine's speed wanders in one round
-_SLOW_OUTLIER_DENSITY = 0.2  # c: about one round in five is delayed, by up to a factor of e
-_FAST_OUTLIER_DENSITY = 0.01  # c for a round that was faster than expected, which is far rarer
-_DECAY_RATE = 1 / 3000  # f: measurements fade over some thousands of rounds
+_PRIOR_COST = 0.15  # of verifying one more token, and of a draft step, in plain rounds
+_DOUBT, _NOISE = 0.25, 0.13  # standard deviations of the prior and of one timing, as logarithms
+_INHERITED_DOUBT = 0.2  # the share of the prior's variance that another filter's state starts with
+_OPTIMISM = 0.5  # standard deviations taken off each cost, so that uncertain ones get tried
+_NEIGHBOURS = 8  # rounds on each side of a change of plan that are compared
+_MEMORY = 1500  # rounds over which the doubt comes back
 
-# The prior.
-_PRIOR_COST_PER_TOKEN = 0.1  # each draft token adds a tenth of a plain round
-_PRIOR_CHANGE_COST = 0.02  # rebuilding a graph adds 2% to a round
-_PRIOR_SAVE_COST = 0.1  # of saving a recurrent state, before a draft longer than its snapshots
-_SAVE_VARIANCE = 0.4**2  # it is a copy within a device, or one to the host that outlasts the pass
-_CURVE_VARIANCE = 0.15**2  # of the curve's slope and of its bends, against log(1 + length)
-_FIRST_TOKEN_VARIANCE = 0.3**2  # any draft at all may put the back end on a slower path
-_CHANGE_VARIANCE = 0.25**2  # a change of length is nearly free on a CPU, and costly on CUDA
-_UNKNOWN_SPEED_VARIANCE = 100.0  # so large that the first round sets the speed
-
-# The share of the prior's uncertainty that comes back when estimates are carried over.
-_DOUBT_OF_A_NEIGHBOUR, _DOUBT_OF_AN_EARLIER_RUN = 0.3, 0.02
-
-# Exploration.
-_OPTIMISM = 0.5  # standard deviations taken off each estimate, so that uncertain lengths get tried
-_ANCHOR_ROUNDS = (4, 20, 100)  # after this many rounds, lengths 0 and 1 are timed
-_PLAIN_ROUND_INTERVAL = 400  # later, length 0 is timed this often, to check that drafts still pay
-
-# Timings are applied in batches, because NumPy is slow after a forward pass has evicted it from
-# the CPU's cache. A length whose cost is still uncertain is applied at once.
-_UPDATE_BATCH = 8
-_WELL_KNOWN_DEVIATION = 0.06  # just above the measurement noise
-
-_REPLAY_WEIGHT = 0.2  # of each timed replay in their moving average
-_MAX_REPLAY_JUMP = 3  # a timing is capped at this multiple of the average
-
-_MIN_SECONDS = 1e-9  # keeps the logarithm finite if the clock did not advance
+_Timing = tuple[tuple[tuple[int, float], ...], float]  # weights by place in the state, and seconds
 
 
-@cache
-def _prior(max_rollback: int) -> tuple[np.ndarray, np.ndarray]:
-    lengths = np.array(LENGTHS)
-    mean = np.append(np.log1p(_PRIOR_COST_PER_TOKEN * lengths), [0, _PRIOR_CHANGE_COST, 0])
-    # A random walk plus a random slope, so that neighbouring lengths have similar costs.
-    logs = np.log1p(lengths)
-    curve = _CURVE_VARIANCE * (np.minimum.outer(logs, logs) + np.outer(logs, logs))
-    curve[1:, 1:] += _FIRST_TOKEN_VARIANCE
-    saves_state = slice(int((lengths <= max_rollback).sum()), _N_LENGTHS)
-    mean[saves_state] += _PRIOR_SAVE_COST
-    curve[saves_state, saves_state] += _SAVE_VARIANCE
-    covariance = np.zeros((len(mean), len(mean)))
-    covariance[:_N_LENGTHS, :_N_LENGTHS] = curve
-    covariance[_CHANGED, _CHANGED] = covariance[_SETTLING, _SETTLING] = _CHANGE_VARIANCE
-    return mean, covariance
+class Costs(NamedTuple):
+    """In plain rounds."""
+
+    verify: list[float]  # for each draft length
+    draft: list[list[float]]  # for each source and number of tokens
+    change: float  # of verifying another length than in the last round
+    replay: float  # of decoding accepted tokens again, as a multiple of their verify
 
 
-def _chance_undisturbed(innovation: float, variance: float) -> float:
-    normal = math.exp(-0.5 * innovation**2 / variance) / math.sqrt(2 * math.pi * variance)
-    return normal / (normal + (_SLOW_OUTLIER_DENSITY if innovation > 0 else _FAST_OUTLIER_DENSITY))
+class CostModel:
+    """For one batch size and range of context lengths."""
 
-
-class VerifyCosts:
-    def __init__(self, max_rollback: int = MAX_DRAFT_TOKENS) -> None:
-        self._max_rollback = max_rollback
-        self._prior_mean, self._prior_covariance = _prior(max_rollback)
-        self._mean, self._covariance = self._prior_mean.copy(), self._prior_covariance.copy()
-        self._covariance[_SPEED, _SPEED] = _UNKNOWN_SPEED_VARIANCE
-        self._knows_speed = False
-        self._last_lengths = (0, 0)  # indices into LENGTHS, the newest first
-        self._last_outlier_chance = 0.0
-        self._n_rounds = 0
-        self._pending: list[tuple[int, float]] = []
-        self._well_known: set[int] = set()
-        # An optimistic estimate for every draft length. Empty until a round has been timed.
-        self.seconds: list[float] = []
-        self.change_cost = 0.0  # of switching to another length, as a share of a round
-        # Restoring a sequence's saved state and decoding k accepted tokens again takes this
-        # multiple of `seconds[k]`.
-        self.replay_factor = 1.0
-
-    def export(self) -> dict[str, Any]:
-        arrays = {"mean": self._mean.tolist(), "covariance": self._covariance.tolist()}
-        return arrays | {"rounds": self._n_rounds, "replay": self.replay_factor}
-
-    @classmethod
-    def restored(cls, max_rollback: int, exported: dict[str, Any]) -> Self:
-        """What an earlier run learnt in the same situation."""
-        costs = cls(max_rollback)
-        costs._take_over(exported, _DOUBT_OF_AN_EARLIER_RUN, _ANCHOR_ROUNDS[-1] + 2)
-        return costs
-
-    def neighbour(self) -> Self:
-        """A start for another context length or batch size."""
-        costs = type(self)(self._max_rollback)
-        if self.seconds:
-            costs._take_over(self.export(), _DOUBT_OF_A_NEIGHBOUR, _ANCHOR_ROUNDS[0] + 2)
-        return costs
-
-    def _take_over(self, exported: dict[str, Any], doubt: float, max_rounds: int) -> None:
-        covariance = np.array(exported["covariance"])
-        self._covariance = covariance + doubt * (self._prior_covariance - covariance)
-        self._covariance[_SPEED] = self._covariance[:, _SPEED] = 0
-        self._covariance[_SPEED, _SPEED] = _UNKNOWN_SPEED_VARIANCE
-        self._mean, self.replay_factor = np.array(exported["mean"]), exported["replay"]
-        self._n_rounds = min(exported["rounds"], max_rounds)
-        self._refresh_estimates()
-        self._well_known = set()
+    def __init__(
+        self, sources: Sequence[DraftSource], max_rollback: int, start: Sequence[float] = ()
+    ) -> None:
+        """`start` is another one's `state`. A draft over `max_rollback` first saves the model's."""
+        lengths = np.array(LENGTHS)
+        steps = [(log(_PRIOR_COST), source.tokens_per_step == 1) for source in sources]
+        self._mean = np.array(start or [*np.log1p(_PRIOR_COST * lengths), 0, 0, 0, *chain(*steps)])
+        doubt = np.diag([1.0] * _SOURCES + [16, 1] * len(sources))  # a step's cost is least known
+        # A random walk and a random slope, with jumps where a back end may take another path.
+        logs, jumps = np.log1p(lengths), np.array([lengths > 0, lengths > max_rollback], float)
+        walk_and_slope = np.minimum.outer(logs, logs) + np.outer(logs, logs)
+        doubt[:_CHANGE, :_CHANGE] = walk_and_slope / 3 + jumps.T @ jumps
+        self._doubt = _DOUBT**2 * doubt
+        self._covariance = self._doubt * (_INHERITED_DOUBT if start else 1)
+        self._rounds: list[list[_Timing]] = []  # since the last update
+        self._earlier: list[list[_Timing]] = []  # the last few before those
+        self._last = self._before = 0  # the places of the last two verifies' lengths
 
     @property
-    def length_to_measure(self) -> int | None:
-        """A length that must be timed now, however good the others look.
+    def state(self) -> list[float]:
+        return list(self._mean.tolist())
 
-        Every gain is relative to plain decoding, so the start of the curve has to be measured.
-        """
-        n_rounds = self._n_rounds
-        if n_rounds in _ANCHOR_ROUNDS or (n_rounds + 1) % _PLAIN_ROUND_INTERVAL == 0:
-            return 0
-        return 1 if n_rounds - 1 in _ANCHOR_ROUNDS else None
+    def add_verify(self, length: int, seconds: float) -> None:
+        """This begins a round, whose other timings follow."""
+        place, last = LENGTHS.index(length), self._last
+        extra = (_CHANGE, 1) if place != last else (_SETTLING, place != self._before)
+        self._rounds.append([(((place, 1), extra), seconds)])
+        self._last, self._before = place, last
 
-    def postpone_measuring(self) -> None:
-        """Keep `length_to_measure` as it is for one more round."""
-        self._n_rounds -= 1
+    def add_replay(self, n_accepted: int, seconds: float) -> None:
+        self._rounds[-1].append((((bisect_left(LENGTHS, n_accepted), 1), (_REPLAY, 1)), seconds))
 
-    def record(self, length: int, seconds: float) -> None:
-        self._n_rounds += 1
-        self._pending.append((index := _INDEX[length], seconds))
-        if index in self._well_known and len(self._pending) < _UPDATE_BATCH:
-            return
-        for timing in self._pending:
-            self._update(*timing)
-        decay = _DECAY_RATE * len(self._pending)
-        self._covariance += 2 * decay * (self._prior_covariance - self._covariance)
-        self._mean[:_N_LENGTHS] += decay * (self._prior_mean - self._mean)[:_N_LENGTHS]
-        self._pending.clear()
-        self._refresh_estimates()
+    def add_draft(self, source: int, n_tokens: int, seconds: float) -> None:
+        place = _SOURCES + 2 * source
+        self._rounds[-1].append((((place, 1), (place + 1, log(n_tokens))), seconds))
 
-    def record_replay(self, n_accepted: int, seconds: float) -> None:
-        factor = min(seconds / self.seconds[n_accepted], _MAX_REPLAY_JUMP * self.replay_factor)
-        self.replay_factor += _REPLAY_WEIGHT * (factor - self.replay_factor)
+    def update(self) -> None:
+        """Take in the rounds that were added, which may all have had one length."""
+        rounds, self._rounds = self._rounds, []
+        self._covariance += len(rounds) / _MEMORY * (self._doubt - self._covariance)
+        self._compare(self._earlier + rounds[:_NEIGHBOURS])
+        if len(rounds) > _NEIGHBOURS:
+            self._compare(rounds)
+        self._earlier = rounds[-_NEIGHBOURS:]
 
-    def _update(self, index: int, seconds: float) -> None:
-        observed = [index, _SPEED]  # where h is 1
-        cross_covariance = self._covariance[index] + self._covariance[_SPEED]  # P.h
-        if self._last_lengths != (index, index):
-            observed.append(_SETTLING if self._last_lengths[0] == index else _CHANGED)
-            cross_covariance += self._covariance[observed[-1]]
-        self._last_lengths = index, self._last_lengths[0]
+    def costs(self, is_exploring: bool) -> Costs:
+        """While exploring, what is uncertain relative to the length in use looks cheaper."""
+        covariance, last = self._covariance, self._last
+        variance = covariance.diagonal() - 2 * covariance[last] + covariance[last, last]
+        logs = self._mean - is_exploring * _OPTIMISM * abs(variance) ** 0.5
+        shares = np.exp(logs - logs[0])
+        verify = np.interp(range(MAX_DRAFT_TOKENS + 1), LENGTHS, shares[:_CHANGE]).tolist()
+        growth = np.arange(1, MAX_DEPTH + 1) ** self._mean[_SOURCES + 1 :: 2, None].clip(0)
+        draft = [[0.0, *row] for row in (shares[_SOURCES::2, None] * growth).tolist()]
+        change, settling, replay = np.exp(self._mean[_CHANGE:_SOURCES]).tolist()
+        return Costs(verify, draft, max(0, change + settling - 2) * shares.item(last), replay)
 
-        noise = _MEASUREMENT_VARIANCE if self._knows_speed else _FIRST_ROUND_VARIANCE
-        innovation = math.log(max(seconds, _MIN_SECONDS)) - sum(map(self._mean.item, observed))
-        variance = sum(map(cross_covariance.item, observed)) + noise
-        gain = cross_covariance / variance
-        weight = _chance_undisturbed(innovation, variance) if self._knows_speed else 1.0
-        self._knows_speed = True
-        self._mean += weight * innovation * gain
-        shrink = weight * (variance - (1 - weight) * innovation**2)
-        self._covariance -= shrink * (gain[:, None] * gain)
-
-        # Nothing makes a single round faster, so this length's earlier timings were the outliers.
-        if innovation < 0 and _CHANGED in observed:
-            doubt = (1 - weight) * (1 - self._last_outlier_chance) * innovation**2
-            self._covariance[index, index] += doubt
-
-        speed_jump = (1 - weight) * self._last_outlier_chance * innovation**2
-        self._covariance[_SPEED, _SPEED] += _SPEED_DRIFT_VARIANCE + speed_jump
-        self._last_outlier_chance = 1 - weight
-
-    def _refresh_estimates(self) -> None:
-        # The standard deviation of each length's cost, relative to the length now in use.
-        last, curve = self._last_lengths[0], self._covariance[:_N_LENGTHS, :_N_LENGTHS]
-        deviation = np.sqrt(np.abs(curve.diagonal() - 2 * curve[last] + curve[last, last]))
-        mean = self._mean
-        seconds = np.exp(mean[:_N_LENGTHS] + mean[_SPEED] - _OPTIMISM * deviation)
-        self.seconds = np.interp(_ALL_LENGTHS, LENGTHS, seconds).tolist()
-        self.change_cost = max(0, math.expm1(mean[_CHANGED]) + math.expm1(mean[_SETTLING]))
-        self._well_known = set(np.flatnonzero(deviation < _WELL_KNOWN_DEVIATION).tolist())
+    def _compare(self, rounds: list[list[_Timing]]) -> None:
+        """One Kalman update, from rounds that are taken to have run at one unknown speed."""
+        by_work = defaultdict(list)
+        for work, seconds in chain(*rounds):
+            by_work[work].append(seconds)
+        weights = np.zeros((len(by_work), len(self._mean)))
+        for row, work in enumerate(by_work):
+            for place, weight in work:
+                weights[row, place] = weight
+        # Other programs only ever delay a round. So a low quantile is nearest to the cost, and work
+        # that was slower than expected is doubted until it has been timed a few times.
+        counts = np.array([len(times) for times in by_work.values()])
+        measured = [log(sorted(times)[len(times) // 4] or 1e-9) for times in by_work.values()]
+        errors = measured - weights @ self._mean
+        errors -= errors @ counts / counts.sum()
+        noise = _NOISE**2 / counts + (errors.clip(0) / counts) ** 2
+        # The speed adds the same to every timing, so its vast variance adds to every covariance.
+        cross = weights @ self._covariance
+        gain = np.linalg.solve(cross @ weights.T + np.diag(noise) + 1e4, cross).T
+        self._mean += gain @ errors
+        self._covariance -= gain @ cross

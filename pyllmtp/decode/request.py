@@ -49,6 +49,8 @@ class Request:
     adaptive: bool
     streamed: bool = True  # if false, the whole answer comes as one chunk
     cache_prompt: bool = True
+    # Its text depends on the widths of its passes, and must repeat. So no clock may choose them.
+    is_repeatable: bool = False
     prediction: Sequence[int] = ()
     top_logprobs: int | None = None
     logprobs_after_chain: bool = False
@@ -62,6 +64,10 @@ class Request:
         None  # its reader calls this on each chunk; it may raise
     )
     arrival_time: float = field(default_factory=monotonic)  # from before it was tokenized
+
+    @property
+    def starts_afresh(self) -> bool:
+        return self.is_repeatable or not self.cache_prompt
 
     def n_cells(self, position: int) -> int:
         """The KV cells that the tokens before `position` take. An image can take extra cells."""

@@ -12,6 +12,8 @@ from time import perf_counter
 from pyllmtp.cache.prefix import PrefixCache
 from pyllmtp.decode.drafter import Drafter
 from pyllmtp.decode.output import OutputQueue, Status
+from pyllmtp.decode.planner import Planner
+from pyllmtp.decode.repeatable import RepeatablePlanners
 from pyllmtp.decode.request import Request
 from pyllmtp.decode.round import run_round
 from pyllmtp.decode.sequence import SequenceState
@@ -28,7 +30,16 @@ _CACHE_POLL_SECONDS = 0.1
 
 
 class Scheduler:
-    def __init__(self, target: Target, drafter: Drafter, cache: PrefixCache, n_slots: int) -> None:
+    def __init__(
+        self,
+        planner: Planner,
+        drafter: Drafter,
+        target: Target,
+        cache: PrefixCache,
+        n_slots: int,
+        repeatable: RepeatablePlanners | None = None,
+    ) -> None:
+        self._planner, self._repeatable = planner, repeatable
         self._target, self._drafter, self._cache, self._n_slots = target, drafter, cache, n_slots
         self._waiting: list[SequenceState] = []  # in order of arrival
         self._running: list[SequenceState] = []
@@ -151,8 +162,10 @@ class Scheduler:
             n_reserved,
             request.cache_scope,
             not request.cache_prompt,
+            request.is_repeatable,
         )
         self._waiting.remove(sequence)
+        sequence.began_alone = not self._running
         self._running.append(sequence)
         sequence.take_slot(match.slot, match.n_cached, match.checkpoints)
         self._maybe_checkpoint(sequence)
@@ -199,7 +212,10 @@ class Scheduler:
     def _decode(self, batch: list[SequenceState]) -> None:
         started = perf_counter()
         self._count_pass(len(batch))
-        if failures := run_round(self._target, self._drafter, batch):
+        planner = self._planner
+        if self._repeatable and len(batch) == 1 and batch[0].request.is_repeatable:
+            planner = self._repeatable.planner_for(batch[0])
+        if failures := run_round(planner, self._drafter, self._target, batch):
             for sequence, error in failures.items():
                 self._fail([sequence], error)
             batch = [sequence for sequence in batch if sequence not in failures]
@@ -219,7 +235,8 @@ class Scheduler:
         position, seconds = sequence.n_computed, sequence.stats.decode_seconds
         planned = position in sequence.checkpoint_positions
         saved = self._cache.maybe_checkpoint(sequence.slot, position, planned, seconds)
-        if saved and not planned:  # a periodic one: a longer answer has more false stop strings
+        # After a periodic one, which the clock spaces: a longer answer has more false stop strings.
+        if saved and not planned and not sequence.request.is_repeatable:
             sequence.allow_another_stop_checkpoint()
 
     def _publish(self, sequence: SequenceState) -> None:

@@ -1,7 +1,5 @@
 """The changing state of a submitted request."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from pyllmtp.cache.checkpoints import CheckpointPlan
@@ -28,6 +26,7 @@ class SequenceState:
 
         # These are set on each admission to a slot.
         self.slot = -1
+        self.began_alone = False  # no other sequence was running
         self.n_cached = 0  # how many of the tokens the prefix cache had
         self.n_computed = 0  # how many of the tokens are in the model's cache
         self.checkpoint_positions: set[int] = set()
@@ -71,7 +70,24 @@ class SequenceState:
     def allow_another_stop_checkpoint(self) -> None:
         self._stop_checkpoints_left += 1
 
-    def sample(self, logits: Logits) -> int:
+    def accept(
+        self, draft: list[int], sources: list[str], logits: Floats | list[Logits]
+    ) -> list[int]:
+        """Sample the model's own tokens, for as long as each equals the draft's.
+
+        `sources` names the source of each draft token.
+        """
+        start = len(self.tokens)
+        for i, expected in enumerate([*draft, None]):
+            # A checkpoint can only be saved between rounds, so the round ends where one is planned.
+            is_right = self._sample(logits[i]) == expected
+            if not is_right or self.finish_reason or start + i in self.checkpoint_positions:
+                break
+        self.stats.count_round(sources[: len(draft)], i)
+        self._sources += [*sources[:i], ""]
+        return self.tokens[start:]
+
+    def _sample(self, logits: Logits) -> int:
         """Sample the next token and append it. Sets `finish_reason` if it ends the answer."""
         request, position = self.request, len(self.tokens)
         if callbacks := request.callbacks:
@@ -95,16 +111,6 @@ class SequenceState:
             self.checkpoint_positions.add(position)
             self._stop_checkpoints_left -= 1
         return token
-
-    def record_round(self, parts: Sequence[tuple[str, int]], n_accepted: int) -> None:
-        """`parts` are the sources of the round's draft, each with its number of tokens."""
-        self.stats.count_round(sum([count for _, count in parts]), n_accepted)
-        self.stats.completion_tokens += n_accepted + 1
-        for name, count in parts:
-            self.stats.count_source(name, count, kept := max(0, min(count, n_accepted)))
-            self._sources += [name] * kept
-            n_accepted -= count
-        self._sources.append("")
 
     def take_chunk(self) -> Chunk:
         """Everything that the answer has gained since the last chunk."""

@@ -1,6 +1,6 @@
 """DFlash and its variants, which draft a whole block of tokens in one forward pass."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from pyllmtp.draft.backlog import Backlogs
 from pyllmtp.draft.network import MAX_MERGED_TOKENS, NetworkInfo, NetworkSource
@@ -36,10 +36,18 @@ class DFlash(NetworkSource):
         if not file.values.get("dflash.attention.causal"):
             context.attend_both_ways()
 
-    def propose(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
+    def draft(
+        self,
+        sequences: Sequence[SequenceView],
+        limit: int,
+        min_confidence: float = 0.0,
+        after: Sequence[int] = (),
+    ) -> list[Draft]:
         for sequence in sequences:
             self.catch_up(sequence)
-        return self._block(sequences, limit)
+        # After a prompt of one token, the model has computed no row yet.
+        has_rows = all(self._backlogs[sequence.slot].rows for sequence in sequences)
+        return self._draft(sequences, limit) if has_rows else []
 
     def save(self, slot: int) -> State:
         return self._backlogs.save(slot)
@@ -66,11 +74,6 @@ class DFlash(NetworkSource):
         start, rows = self._backlogs.take(slot, count)
         self.context.decode_rows(slot, start, HiddenRows.join(rows, self._backlogs.n_embd))
         return len(rows)
-
-    def _block(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
-        # After a prompt of one token, the model has computed no row yet.
-        if all(self._backlogs[sequence.slot].rows for sequence in sequences):
-            yield self._draft(sequences, limit)
 
     def _spans(self, sequences: Sequence[SequenceView], size: int, outputs: int) -> list[Span]:
         masks = [self._mask] * (size - 1)

@@ -1,6 +1,6 @@
 """EAGLE-3: a head that starts from the inputs of three of the model's layers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from pyllmtp.draft.head import Head
 from pyllmtp.draft.source import Draft, SequenceView
@@ -21,12 +21,16 @@ class Eagle3(Head):
     def _rows_of(self, hidden: HiddenRows) -> list[bytes]:
         return hidden.features()
 
-    def _steps(
-        self, sequences: Sequence[SequenceView], limit: int, after: Sequence[int] = ()
-    ) -> Iterator[list[Draft]]:
+    def draft(
+        self,
+        sequences: Sequence[SequenceView],
+        limit: int,
+        min_confidence: float = 0.0,
+        after: Sequence[int] = (),
+    ) -> list[Draft]:
         # After a prompt of one token, the model has computed no row yet.
-        if all(self._backlogs[sequence.slot].rows for sequence in sequences):
-            yield from super()._steps(sequences, limit, after)
+        has_rows = all(self._backlogs[sequence.slot].rows for sequence in sequences)
+        return super().draft(sequences, limit, min_confidence) if has_rows else []
 
     def _take_backlogs(
         self, sequences: Sequence[SequenceView], n_rows: int | None = None

@@ -1,13 +1,12 @@
 """MTP heads that differ from the usual single block with its own cache."""
 
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
 
 from pyllmtp.draft.backlog import Backlogs
 from pyllmtp.draft.head import Head
-from pyllmtp.draft.lm_head import DraftLMHead, draft_batch
+from pyllmtp.draft.lm_head import DraftLMHead
 from pyllmtp.draft.network import NetworkInfo, SteppingSource
-from pyllmtp.draft.source import Draft, SequenceView
+from pyllmtp.draft.source import Draft, DraftSource, SequenceView
 from pyllmtp.llama.context import Span
 from pyllmtp.llama.hidden import HiddenRows
 
@@ -24,9 +23,11 @@ class ChainedHeads(Head):
         super().__init__(lm_head, info, backlogs, merges_catch_up=False)
         self.max_tokens = self._n_blocks = len(info.file.head_layers)
 
-    def _steps(
-        self, sequences: Sequence[SequenceView], limit: int, after: Sequence[int] = ()
-    ) -> Iterator[list[Draft]]:
+    draft = DraftSource.draft  # a step at a time, since the host works between them
+
+    def propose(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
+        for sequence in sequences:
+            self.catch_up(sequence)
         # After catching up, each backlog holds exactly one row.
         spans, newest = self._take_backlogs(sequences)
         inputs = [[row] for row in newest.split()]
@@ -38,9 +39,8 @@ class ChainedHeads(Head):
         for block in range(self._n_blocks):
             self._select_block(block, spans)
             batch = HiddenRows.join([row for rows in inputs for row in rows], newest.n_embd)
-            drafts, own_rows = self._lm_head.step(draft_batch(sequences, spans, batch, block))
-            yield drafts
-            for i, row in enumerate(own_rows.split() if own_rows else ()):
+            yield (drafts := self._lm_head.draft(sequences, spans, batch, 1, n_drafted=block))
+            for i, row in enumerate(self._lm_head.native.own_rows(len(sequences)).split()):
                 inputs[i].append(row)
             spans = [
                 span._replace(tokens=[*span.tokens, *draft.tokens])
@@ -67,16 +67,21 @@ class SharedCacheHead(SteppingSource):
         super().__init__(lm_head, info)
         self._newest_rows: dict[int, bytes] = {}  # by slot
 
-    def propose(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
+    def draft(
+        self,
+        sequences: Sequence[SequenceView],
+        limit: int,
+        min_confidence: float = 0.0,
+        after: Sequence[int] = (),
+    ) -> list[Draft]:
         # A prefill exports no rows for this head, so a request's first round has no draft.
         if any(sequence.slot not in self._newest_rows for sequence in sequences):
-            return
+            return []
         newest = [self._newest_rows[sequence.slot] for sequence in sequences]
         rows = HiddenRows.join(newest, self.context.model.n_embd)
         spans = [Span(s.slot, len(s.tokens) - 1, s.tokens[-1:], 1) for s in sequences]
         # It was trained with every draft step at the same position.
-        batch = draft_batch(sequences, spans, rows)
-        yield from self._lm_head.steps(batch, limit, next_start=attrgetter("start"))
+        return self._lm_head.draft(sequences, spans, rows, limit, min_confidence, advance=False)
 
     def push_hidden_states(self, sequence: SequenceView, hidden: HiddenRows) -> None:
         if count := len(hidden):

@@ -1,8 +1,15 @@
 """Drafts of what the request's grammar forces, such as the keys of a schema and a tool's tags."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from pyllmtp.draft.source import AcceptancePrior, Draft, DraftSource, SequenceView, SourceSetup
+from pyllmtp.draft.source import (
+    AcceptancePrior,
+    Draft,
+    DraftSource,
+    RequestView,
+    SequenceView,
+    SourceSetup,
+)
 from pyllmtp.options import spec_types
 
 # The grammar fixes characters, and not tokens. The last token may merge with the text after it.
@@ -14,15 +21,17 @@ class GrammarSource(DraftSource):
     is_free = continues_drafts = True
     prior = AcceptancePrior(scale=4.0, offset=-2.0, bias=0.5, slope=1.0)  # 92%, and 52% if last
 
-    def propose(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
-        if any(sequence.request.sampler.has_grammar for sequence in sequences):
-            yield [_forced(sequence, [], limit) for sequence in sequences]
+    def serves(self, request: RequestView) -> bool:
+        return request.sampler.has_grammar
 
-    def propose_after(
-        self, sequence: SequenceView, draft: list[int], limit: int
-    ) -> Iterator[list[Draft]]:
-        if sequence.request.sampler.has_grammar:
-            yield [_forced(sequence, draft, limit)]
+    def draft(
+        self,
+        sequences: Sequence[SequenceView],
+        limit: int,
+        min_confidence: float = 0.0,
+        after: Sequence[int] = (),
+    ) -> list[Draft]:
+        return [_forced(sequence, list(after), limit) for sequence in sequences]
 
 
 def _forced(sequence: SequenceView, draft: list[int], limit: int) -> Draft:

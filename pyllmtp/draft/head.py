@@ -1,9 +1,9 @@
 """The usual MTP head: one block with its own KV cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from pyllmtp.draft.backlog import Backlogs
-from pyllmtp.draft.lm_head import DraftLMHead, draft_batch
+from pyllmtp.draft.lm_head import DraftLMHead
 from pyllmtp.draft.network import MAX_MERGED_TOKENS, NetworkInfo, SteppingSource
 from pyllmtp.draft.source import Draft, SequenceView
 from pyllmtp.llama.context import Span, State
@@ -31,16 +31,21 @@ class Head(SteppingSource):
     def state_prefix(self) -> str:
         return ""  # version 1 of the session format names the head's arrays without one
 
-    def propose(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
+    def draft(
+        self,
+        sequences: Sequence[SequenceView],
+        limit: int,
+        min_confidence: float = 0.0,
+        after: Sequence[int] = (),
+    ) -> list[Draft]:
+        max_left = self._room_in_first_step(len(sequences), len(after))
         for sequence in sequences:
-            self.catch_up(sequence, self._room_in_first_step(len(sequences)))
-        return self._steps(sequences, limit)
-
-    def propose_after(
-        self, sequence: SequenceView, draft: list[int], limit: int
-    ) -> Iterator[list[Draft]]:
-        self.catch_up(sequence, self._room_in_first_step(1, len(draft)))
-        return self._steps([sequence], limit, draft)
+            self.catch_up(sequence, max_left)
+        spans, rows = self._take_backlogs(sequences)
+        if after:  # the model has no rows for these yet, so its newest stands in for them
+            spans = [span._replace(tokens=[*span.tokens, *after]) for span in spans]
+            rows = rows.select([*range(len(rows)), *[len(rows) - 1] * len(after)])
+        return self._lm_head.draft(sequences, spans, rows, limit, min_confidence, len(after))
 
     def save(self, slot: int) -> State:
         return self._backlogs.save(slot)
@@ -63,15 +68,6 @@ class Head(SteppingSource):
 
     def _rows_of(self, hidden: HiddenRows) -> list[bytes]:
         return hidden.split()
-
-    def _steps(
-        self, sequences: Sequence[SequenceView], limit: int, after: Sequence[int] = ()
-    ) -> Iterator[list[Draft]]:
-        spans, rows = self._take_backlogs(sequences)
-        if after:  # the model has no rows for these yet, so its newest stands in for them
-            spans = [span._replace(tokens=[*span.tokens, *after]) for span in spans]
-            rows = rows.select([*range(len(rows)), *[len(rows) - 1] * len(after)])
-        yield from self._lm_head.steps(draft_batch(sequences, spans, rows, len(after)), limit)
 
     def _process(self, spans: list[Span], rows: HiddenRows) -> None:
         """Add entries to the head's cache, without drafting."""

@@ -1,9 +1,8 @@
 """The head's warm-up on a device. Each faster way to draft is compared with a plainer one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
 
+from pyllmtp.draft.example import draft_example
 from pyllmtp.draft.lm_head import DraftLMHead
 from pyllmtp.draft.source import DraftSource
 from pyllmtp.llama.device_checks import disagreement
@@ -17,37 +16,17 @@ _N_STEPS = 3
 _N_EXAMPLES = 3
 
 
-@dataclass(frozen=True)
-class _Request:
-    sampler: Sampler
-    prompt: Sequence[int] = ()
-    prediction: Sequence[int] = ()
-    cache_scope: object = None
-    cache_prompt: bool = True
-    n_max: int = _N_STEPS
-
-
-@dataclass(frozen=True)
-class _Sequence:
-    request: _Request
-    tokens: Sequence[int]
-    slot: int = 0
-    n_uncomputed: int = 0
-
-
 def check_head(
     head: DraftSource, lm_head: DraftLMHead, tokens: Sequence[int], hidden: HiddenRows
 ) -> Iterator[str]:
     """Leaves `lm_head` set to the paths that work, and yields a warning for each that does not."""
+    n_steps = min(_N_STEPS, head.max_tokens)
 
     def draft(example: int, temperature: float) -> list[int]:
         options = resolve(RequestOptions, {"temperature": temperature, "seed": example})
         with Sampler(lm_head.context.model, options, ()) as sampler:
-            sequence = _Sequence(_Request(sampler), [*tokens, tokens[example]])
-            head.rewind(0, 0)
-            head.observe(sequence, [], hidden)
-            steps = islice(head.propose([sequence], _N_STEPS), _N_STEPS)
-            return [token for (step,) in steps for token in step.tokens]
+            drafts = draft_example(head, sampler, [*tokens, tokens[example]], hidden, n_steps)
+        return drafts[0].tokens
 
     def problem(paths_agree: Callable[[int], bool]) -> str | None:
         return disagreement(lm_head.context, lambda: any(map(paths_agree, range(_N_EXAMPLES))))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from pyllmtp.draft.numbered_lines import unnumbered_blocks
@@ -37,17 +37,18 @@ class LookupSource(DraftSource):
         self._scopes: dict[int, object] = {}  # by slot, of the requests whose text is indexed
         self._tokenize = lru_cache(_REMEMBERED_BLOCKS)(lambda t: model.tokenize(t, False, False))
 
-    def propose(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
-        yield [draft_of(self._indexes[sequence.slot].find(limit)) for sequence in sequences]
-
-    def propose_after(
-        self, sequence: SequenceView, draft: list[int], limit: int
-    ) -> Iterator[list[Draft]]:
-        yield [draft_of(self._indexes[sequence.slot].find(limit, draft))]
+    def draft(
+        self,
+        sequences: Sequence[SequenceView],
+        limit: int,
+        min_confidence: float = 0.0,
+        after: Sequence[int] = (),
+    ) -> list[Draft]:
+        return [draft_of(self._indexes[s.slot].find(limit, after)) for s in sequences]
 
     def begin(self, sequence: SequenceView) -> None:
         scope = sequence.request.cache_scope
-        if not sequence.request.cache_prompt or self._scopes.get(sequence.slot) != scope:
+        if sequence.request.starts_afresh or self._scopes.get(sequence.slot) != scope:
             self._scopes[sequence.slot] = scope
             self._indexes.pop(sequence.slot, None)
             self._tokenize.cache_clear()

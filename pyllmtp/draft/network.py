@@ -1,6 +1,6 @@
 """What the draft sources that run a network have in common."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class NetworkInfo:
     memory: Mapping[str, int]  # bytes by device
 
 
-class NetworkSource(DraftSource):
+class NetworkSource(DraftSource, ABC):
     def __init__(self, context: Context, info: NetworkInfo) -> None:
         self.context, self._info = context, info
 
@@ -72,12 +72,10 @@ class SteppingSource(NetworkSource):
 
     def begin(self, sequence: SequenceView) -> None:
         if vocabulary := self._lm_head.vocabulary:
-            # All slots share the vocabulary, so it stays if other requests may be using it.
+            # All slots share the vocabulary, so it stays while other requests are using it.
             request, earlier_scope = sequence.request, self._scope
             self._scope = request.cache_scope
-            if self.context.n_slots == 1 and (
-                not request.cache_prompt or self._scope != earlier_scope
-            ):
+            if sequence.began_alone and (request.starts_afresh or self._scope != earlier_scope):
                 vocabulary.forget()
             vocabulary.learn(sequence.tokens)
 

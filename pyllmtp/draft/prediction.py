@@ -1,9 +1,9 @@
 """Predicted outputs: draft from a text that the caller expects the answer to resemble."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from pyllmtp.draft.lookup import MATCH_PRIOR, draft_of
-from pyllmtp.draft.source import Draft, DraftSource, SequenceView, SourceSetup
+from pyllmtp.draft.source import Draft, DraftSource, RequestView, SequenceView, SourceSetup
 from pyllmtp.llama.hidden import HiddenRows
 from pyllmtp.llama.lookup import MAX_MATCH_LENGTH, NO_MATCH, Lookup
 from pyllmtp.options import spec_types
@@ -19,10 +19,18 @@ class PredictionSource(DraftSource):
     def __init__(self) -> None:
         self._indexes: dict[int, Lookup] = {}  # for the slots whose request has a prediction
 
-    def propose(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
-        if self._indexes:
-            indexes = (self._indexes.get(sequence.slot) for sequence in sequences)
-            yield [draft_of(index.find(limit) if index else NO_MATCH) for index in indexes]
+    def serves(self, request: RequestView) -> bool:
+        return bool(request.prediction)
+
+    def draft(
+        self,
+        sequences: Sequence[SequenceView],
+        limit: int,
+        min_confidence: float = 0.0,
+        after: Sequence[int] = (),
+    ) -> list[Draft]:
+        indexes = (self._indexes.get(sequence.slot) for sequence in sequences)
+        return [draft_of(index.find(limit) if index else NO_MATCH) for index in indexes]
 
     def begin(self, sequence: SequenceView) -> None:
         self._indexes.pop(sequence.slot, None)

@@ -1,15 +1,16 @@
 """A small model with the same vocabulary, as a draft source."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
-from operator import eq
+from operator import add, eq
+from statistics import fmean
 
 import numpy as np
 
-from pyllmtp.draft.lm_head import DraftLMHead, draft_batch
+from pyllmtp.draft.lm_head import DraftLMHead
 from pyllmtp.draft.network import MAX_MERGED_TOKENS, NetworkInfo, SteppingSource
 from pyllmtp.draft.source import Draft, SequenceView
 from pyllmtp.errors import DecodeError
@@ -44,18 +45,26 @@ class SmallModel(SteppingSource):
         self.continues_drafts = not model.recurrent
         self._cached: dict[int, _Cached] = defaultdict(_Cached)
 
-    def propose(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
-        max_left = self._room_in_first_step(len(sequences))
+    def draft(
+        self,
+        sequences: Sequence[SequenceView],
+        limit: int,
+        min_confidence: float = 0.0,
+        after: Sequence[int] = (),
+    ) -> list[Draft]:
+        # llama.cpp gives a recurrent model one pass only if each sequence has as many tokens.
+        is_even = self._is_recurrent and len(sequences) > 1
+        max_left = 1 if is_even else self._room_in_first_step(len(sequences), len(after))
         for sequence in sequences:
-            # llama.cpp gives a recurrent model one pass only if each sequence has as many tokens.
-            self.catch_up(sequence, 1 if self._is_recurrent and len(sequences) > 1 else max_left)
-        return self._steps(sequences, limit, [])
-
-    def propose_after(
-        self, sequence: SequenceView, draft: list[int], limit: int
-    ) -> Iterator[list[Draft]]:
-        self.catch_up(sequence, self._room_in_first_step(1, len(draft)))
-        return self._steps([sequence], limit, draft)
+            self.catch_up(sequence, max_left)
+        spans = [self._take(sequence) for sequence in sequences]
+        if self._is_recurrent:
+            return self._draft_with_undo(sequences, spans, limit, min_confidence)
+        spans = [span._replace(tokens=[*span.tokens, *self._known(after)]) for span in spans]
+        drafts = self._lm_head.draft(sequences, spans, None, limit, min_confidence, len(after))
+        for sequence, draft in zip(sequences, drafts, strict=False):
+            self._cached[sequence.slot].drafted = [*after, *draft.tokens[:-1]]  # all that were fed
+        return drafts
 
     def begin(self, sequence: SequenceView) -> None:
         super().begin(sequence)
@@ -70,8 +79,7 @@ class SmallModel(SteppingSource):
     def observe(self, sequence: SequenceView, new_tokens: list[int], hidden: HiddenRows) -> None:
         super().observe(sequence, new_tokens, hidden)
         cached = self._cached[sequence.slot]
-        if not self._is_recurrent:
-            cached.tokens += new_tokens[: _common_length(cached.drafted, new_tokens[:-1])]
+        cached.tokens += new_tokens[: _common_length(cached.drafted, new_tokens[:-1])]
         cached.drafted = []
 
     def push_hidden_states(self, sequence: SequenceView, hidden: HiddenRows) -> None:
@@ -111,20 +119,25 @@ class SmallModel(SteppingSource):
             yield from keep_undo_states_on_device(self.context, list(tokens))
         yield from super().warm_up(tokens, hidden)
 
-    def _steps(
-        self, sequences: Sequence[SequenceView], limit: int, after: list[int]
-    ) -> Iterator[list[Draft]]:
-        spans = [self._take(sequence) for sequence in sequences]
-        spans = [span._replace(tokens=[*span.tokens, *self._known(after)]) for span in spans]
-        tokens = [after.copy() for _ in sequences]
-        for step in self._lm_head.steps(draft_batch(sequences, spans, None, len(after)), limit):
-            for i, sequence in enumerate(sequences):
-                tokens[i] += step[i].tokens
-                self._cached[sequence.slot].drafted = tokens[i][:-1]  # the newest is not fed yet
-            yield step
-            for sequence in sequences if self._is_recurrent else ():
-                cached = self._cached[sequence.slot]
-                cached.undo = cached.undo or self.context.save_for_undo(sequence.slot)
+    def _draft_with_undo(
+        self,
+        sequences: Sequence[SequenceView],
+        spans: list[Span],
+        limit: int,
+        min_confidence: float,
+    ) -> list[Draft]:
+        """The first step reads only the text, so the state after it is the one to come back to."""
+        firsts = self._lm_head.draft(sequences, spans, None, 1)
+        if limit == 1 or fmean(first.confidences[0] for first in firsts) < min_confidence:
+            return firsts
+        for sequence in sequences:
+            self._cached[sequence.slot].undo = self.context.save_for_undo(sequence.slot)
+        spans = [
+            Span(span.slot, span.start + len(span.tokens), first.tokens, 1)
+            for span, first in zip(spans, firsts, strict=True)
+        ]
+        rests = self._lm_head.draft(sequences, spans, None, limit - 1, min_confidence, n_drafted=1)
+        return [Draft(*map(add, first, rest)) for first, rest in zip(firsts, rests, strict=True)]
 
     def _take(self, sequence: SequenceView, count: int | None = None) -> Span:
         """The next `count` tokens that the cache lacks, or all."""

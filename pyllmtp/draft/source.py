@@ -1,11 +1,9 @@
 """The interface that every draft source implements. docs/extending.md has the recipe."""
 
-# ruff: noqa: B027 (the empty methods are optional hooks)
-
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple, Protocol
 
 from pyllmtp.llama.context import Context, State
@@ -31,8 +29,8 @@ class RequestView(Protocol):
         """The tokens of a text that the answer probably resembles, if the caller gave one."""
 
     @property
-    def cache_prompt(self) -> bool:
-        """If false, forget what earlier requests taught."""
+    def starts_afresh(self) -> bool:
+        """If true, forget what earlier requests taught."""
 
     @property
     def cache_scope(self) -> object:
@@ -61,6 +59,10 @@ class SequenceView(Protocol):
     def n_uncomputed(self) -> int:
         """How many tokens are still to be prefilled."""
 
+    @property
+    def began_alone(self) -> bool:
+        """True if no other sequence was running when this one got its slot."""
+
 
 class Draft(NamedTuple):
     """Draft tokens for one sequence, each with a confidence from 0 to 1."""
@@ -85,11 +87,11 @@ class AcceptancePrior(NamedTuple):
     slope: float = 1.0
 
 
-class DraftSource(ABC):
+class DraftSource:
     """Something that predicts the model's next tokens. A wrong prediction only costs time.
 
-    A source must define `name` and `propose`. The other members have defaults that suit a source
-    with no state. Once the engine is loaded, only the engine thread calls a source.
+    A source must define `name`, and `propose` or `draft`. The other members have defaults that
+    suit a source with no state. Once the engine is loaded, only the engine thread calls a source.
     """
 
     name: str
@@ -97,32 +99,63 @@ class DraftSource(ABC):
     max_tokens = MAX_DRAFT_TOKENS  # the longest draft that it can make
 
     # A free source, such as a table lookup, is asked for its whole draft in every round. Any other
-    # is timed, takes a step only when the depth policy expects the step to pay, and obeys the
+    # is timed, drafts only as far as the depth policy expects that to pay, and obeys the
     # options `p_min` and, unless it drafts blocks, `n_max`.
     is_free = False
     tokens_per_step = 1  # more than 1 for a source that drafts a block in one forward pass
-    continues_drafts = False  # true if it defines `propose_after`
+    continues_drafts = False  # true if it can go on from another source's draft
     is_in_checkpoints = True  # if false, its state is saved only with a whole conversation
 
     @property
     def queues_steps(self) -> bool:
-        """True if the steps are queued on a device, where a wait after each would cost too much.
+        """True if the steps are queued on a device, so that a draft cannot stop before its limit.
 
-        The policy then picks the length first and passes it as `limit`, and `propose` yields one
-        item that holds the whole draft. This is read in each round, so it may change.
+        It may change while the engine runs.
         """
         return False
 
     # Drafting
 
-    @abstractmethod
-    def propose(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
-        """Draft what follows each sequence's newest token.
+    def serves(self, request: RequestView) -> bool:
+        """If false, a free source is not asked for this request's drafts."""
+        return True
 
-        Each item is one step, and extends the draft of every sequence, in their order. The caller
-        may stop after any step, and ignores tokens beyond `limit`. Work that is done before the
-        iterator is returned, such as catching up on a prompt, is not counted as a step's time.
+    def draft(
+        self,
+        sequences: Sequence[SequenceView],
+        limit: int,
+        min_confidence: float = 0.0,
+        after: Sequence[int] = (),
+    ) -> list[Draft]:
+        """A draft of at most `limit` tokens for each sequence, or an empty list if there is none.
+
+        It should stop after a step whose mean confidence is below `min_confidence`. `after` is
+        another source's draft for a single sequence, which this one is to follow.
+
+        By default it takes the steps of `propose`. Define it to run them all at once.
         """
+        drafts = [Draft([], []) for _ in sequences]
+        if after:
+            steps = self.propose_after(sequences[0], list(after), limit)
+        else:
+            steps = self.propose(sequences, limit)
+        for step in steps:
+            for draft, (tokens, confidences) in zip(drafts, step, strict=True):
+                draft.confidences.extend(confidences[: limit - len(draft.tokens)])
+                draft.tokens.extend(tokens[: limit - len(draft.tokens)])
+            newest = [part.confidences[-1] for part in step if part.tokens]
+            is_full = any(len(draft.tokens) == limit for draft in drafts)
+            if is_full or not newest or fmean(newest) < min_confidence:
+                break
+        return drafts
+
+    def propose(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
+        """Draft what follows each sequence's newest token, a step at a time.
+
+        Each item extends the draft of every sequence, in their order. The caller may stop after
+        any step, and ignores tokens beyond `limit`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define propose or draft.")
 
     def propose_after(
         self, sequence: SequenceView, draft: list[int], limit: int

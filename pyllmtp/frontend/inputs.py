@@ -60,6 +60,7 @@ class InputProcessor:
         defaults = files.model.sampling_defaults
         self._model, self._vision = resources.model, resources.vision
         self._engine_options, self._defaults, self._n_ctx = options, defaults, resources.slot_size
+        self._is_width_invariant = resources.is_width_invariant
         self._limit = LengthLimit(self._model, self._n_ctx)
         if template_source:
             _ = self.prompt_builder  # a bad template fails now, and not at the first request
@@ -199,6 +200,7 @@ class InputProcessor:
             adaptive=adaptive,
             streamed=streamed,
             cache_prompt=options["cache_prompt"],
+            is_repeatable=sampler.is_deterministic and not self._is_width_invariant,
             prediction=self._prediction(options["prediction"], bool(n_max) and adaptive),
             top_logprobs=options["logprobs"],
             logprobs_after_chain=options["post_sampling_probs"],

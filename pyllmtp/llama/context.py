@@ -79,6 +79,7 @@ class Context(Resource):
         self.n_slots: int = params.n_seq_max
         self.max_outputs: int = params.n_outputs_max  # in one batch
         self.llama = lib.mtp_context_llama(handle)
+        self.slot_cells: int = params.n_ctx // (1 if params.kv_unified else params.n_seq_max)
         self.snapshots: int = lib.llama_n_rs_seq(self.llama)
         self.exports: Literal["nothing", "outputs", "all"] = "nothing"
         # The warm-up turns these on, once it has seen them work on the devices.
@@ -88,7 +89,7 @@ class Context(Resource):
         self._outputs = self.n_decodes = 0
         self._adapter_scales: Sequence[float] = ()
         self._exported_layers: Sequence[int] = ()
-        self._candidates = ffi.new("struct mtp_candidates *")
+        self._verified = ffi.new("struct mtp_outputs *")
 
     @classmethod
     def for_drafting(
@@ -163,23 +164,23 @@ class Context(Resource):
 
     def verify(self, spans: Sequence[Span]) -> tuple[Floats | list[Logits], HiddenRows]:
         """Run a batch whose tokens are all outputs, and wait for their logits and hidden rows."""
-        if not self.logits_stay_on_device:
-            self.decode(spans)
-            return self.logits(), self.hidden_rows(self._outputs)
-        layout, tokens = flatten(spans)
-        self._outputs, best = len(tokens), self._candidates
+        (layout, tokens), out, model = flatten(spans), self._verified, self.model
+        self._outputs = n_rows = len(tokens)
         self.n_decodes += 1
-        if not lib.mtp_verify(self.handle, layout, len(layout), tokens, best):
+        only_best = self.logits_stay_on_device
+        if not lib.mtp_verify(self.handle, layout, len(layout), tokens, only_best, out):
             self.raise_failure("llama.cpp could not decode")
-        self.wait()
-        hidden = self.hidden_rows(len(tokens))
-        if best.hidden:
-            hidden.data = ffi.buffer(best.hidden, len(hidden.data))
-        if not (n := best.count):
-            return self.logits(), hidden
+        layers = self._layer_inputs(n_rows) if self._exported_layers else ()
+        model.placement.check_devices()
+        data = (
+            b"" if self.exports == "nothing" else ffi.buffer(out.hidden, 4 * n_rows * model.n_embd)
+        )
+        hidden = HiddenRows(data, model.n_embd, layers)
+        if not (n := out.n_best):
+            return view(out.logits, n_rows, model.n_vocab), hidden
         return [
-            BestLogits(best.tokens + i * n, best.logits + i * n, n, partial(self._fetch_logits, i))
-            for i in range(len(tokens))
+            BestLogits(out.tokens + i * n, out.logits + i * n, n, partial(self._fetch_logits, i))
+            for i in range(n_rows)
         ], hidden
 
     def raise_failure(self, what: str) -> NoReturn:
@@ -206,16 +207,18 @@ class Context(Resource):
         n_embd, data = self.model.n_embd, b""
         if count and self.exports != "nothing":
             data = ffi.buffer(lib.llama_get_embeddings_nextn(self.llama), 4 * count * n_embd)
-        layers = [self._layer_input(layer, n_tokens) for layer in self._exported_layers]
+        layers = self._layer_inputs(n_tokens)
         self.model.placement.check_devices()
         return HiddenRows(data, n_embd, layers)
 
-    def _layer_input(self, layer: int, n_tokens: int) -> HiddenRows:
-        pointer, width = (
-            lib.llama_get_embeddings_layer_inp(self.llama, layer),
-            self.model.n_embd_layer,
-        )
-        return HiddenRows(ffi.buffer(pointer, 4 * n_tokens * width), width)
+    def _layer_inputs(self, n_tokens: int) -> list[HiddenRows]:
+        width = self.model.n_embd_layer
+        pointers = [
+            lib.llama_get_embeddings_layer_inp(self.llama, i) for i in self._exported_layers
+        ]
+        return [
+            HiddenRows(ffi.buffer(pointer, 4 * n_tokens * width), width) for pointer in pointers
+        ]
 
     def memory(self) -> list[DeviceMemory]:
         lines = report(lib.mtp_report_memory(self.handle))

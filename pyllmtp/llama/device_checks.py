@@ -1,15 +1,18 @@
 """A context's faster paths on a device. Each is turned on only if it agrees with the host's."""
 
 from collections.abc import Callable, Iterator
+from operator import eq
 
 import numpy as np
 
 from pyllmtp.errors import DecodeError
 from pyllmtp.llama.context import Context, Span
+from pyllmtp.llama.context_params import MAX_DRAFT_TOKENS
 from pyllmtp.llama.hidden import HiddenRows
-from pyllmtp.llama.logits import BestLogits, Logits
+from pyllmtp.llama.logits import BestLogits, Logits, all_logits
 
 _SPARE_BYTES = 64 << 20  # must remain on a device after the states that are saved there
+_FURTHER_ON = 500  # at 512 cells llama.cpp widens its view of the cache, and attention may split
 _REMEDY = "The text is not affected. Please report this, with the output of `pyllmtp check`."
 
 
@@ -26,6 +29,33 @@ def saves_undo_states_on_device(context: Context) -> bool:
     """A sliding window's state changes size, and llama.cpp would allocate its copy again."""
     model = context.model
     return model.placement.uses_devices and model.recurrent and not model.sliding_window
+
+
+def example_tokens(context: Context, count: int) -> list[int]:
+    """They all differ, so that they go to different experts."""
+    return [(1000 + 37 * i) % context.model.n_vocab for i in range(count)]
+
+
+def gives_the_same_bits_at_every_width(context: Context) -> bool:
+    """Compares the widest verify with narrow ones, at a text's start and then further on."""
+    widest = min(context.max_outputs, MAX_DRAFT_TOKENS + 1)
+    narrow = [*range(1, 8), widest - sum(range(8))]
+    tokens = example_tokens(context, _FURTHER_ON + widest)
+
+    def logits(start: int, n_batch: int, widths: list[int]) -> Iterator[bytes]:
+        context.remove(0, 0)
+        for first in range(0, start, n_batch):
+            context.decode([Span(0, first, tokens[first:start][:n_batch], 0)])
+        for width in widths:
+            rows, _ = context.verify([Span(0, start, tokens[start : start + width], width)])
+            yield from [all_logits(row).tobytes() for row in rows]
+            start += width
+
+    def agree(start: int) -> bool:
+        wide = list(logits(start, context.n_batch, [widest]))
+        return all(map(eq, wide, logits(start, min(100, context.n_batch), narrow)))
+
+    return all(agree(start) for start in (0, _FURTHER_ON) if start + widest <= context.slot_cells)
 
 
 def verify_afresh(context: Context, tokens: list[int]) -> tuple[list[Logits], HiddenRows]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pyllmtp.errors import DecodeError, ModelLoadError, MTPUnavailableError
 from pyllmtp.llama.context import Context, Span, flatten
 from pyllmtp.llama.hidden import HiddenRows
 from pyllmtp.llama.native import Resource, check, ffi, lib
-from pyllmtp.llama.sampler import DraftToken, Sampler
+from pyllmtp.llama.sampler import Sampler
 
 
 class Scoring(IntEnum):
@@ -17,13 +17,14 @@ class Scoring(IntEnum):
     TRIMMED = lib.MTP_SCORE_TRIMMED
 
 
-class DraftBatch(NamedTuple):
-    """One step's input. Each sequence has a span with one output, a sampler and a position."""
+class Steps(NamedTuple):
+    """The fields of `mtp_steps`."""
 
-    spans: Sequence[Span]
-    hidden: HiddenRows | None  # a row for each token, unless the drafter takes only tokens
-    samplers: Sequence[Sampler]
-    positions: list[int]  # of the tokens to draft, in the text
+    limit: int
+    min_confidence: float
+    scoring: Scoring
+    are_queued: bool
+    advance: bool
 
 
 class LMHead(Resource):
@@ -34,6 +35,7 @@ class LMHead(Resource):
         super().__init__(handle, lib.mtp_lm_head_free, context)
         self.context = context
         self.common = self.capacity = 0
+        self._drafts = ffi.new("struct mtp_draft[]", context.n_slots)
 
     def trim(self, common: int, capacity: int) -> None:
         done = lib.mtp_lm_head_trim(self.handle, common, capacity)
@@ -47,39 +49,33 @@ class LMHead(Resource):
     def clear(self) -> None:
         lib.mtp_lm_head_clear(self.handle)
 
-    def step(
-        self, batch: DraftBatch, scoring: Scoring
-    ) -> tuple[Sequence[DraftToken], HiddenRows | None]:
-        """For each sequence: a draft token, and the drafter's own hidden row if it takes rows."""
-        count, n_embd = len(batch.spans), 0 if batch.hidden is None else batch.hidden.n_embd
-        drafts = ffi.new("struct mtp_draft_token[]", count)
-        rows = ffi.new("float[]", count * n_embd)
-        self._call(lib.mtp_lm_head_step, batch, scoring, drafts, rows)
-        self.context.model.placement.check_devices()
-        return drafts, HiddenRows(ffi.buffer(rows), n_embd) if n_embd else None
-
     @property
     def can_queue(self) -> bool:
         """True if the last trimmed step ran wholly on one device."""
         return bool(lib.mtp_lm_head_can_queue(self.handle))
 
-    def queue_step(self, batch: DraftBatch, index: int) -> None:
-        """After the first step, the device takes the tokens and rows from the step before."""
-        self._call(lib.mtp_lm_head_queue_step, batch, index)
+    def draft(
+        self,
+        spans: Sequence[Span],
+        hidden: HiddenRows | None,
+        samplers: list[Sampler],
+        positions: list[int],
+        steps: Steps,
+    ) -> list[tuple[list[int], list[float]]]:
+        """Each sequence's tokens and confidences. `mtp_lm_head_draft` describes the arguments."""
+        (layout, tokens), context, drafts = flatten(spans), self.context, self._drafts
+        rows = ffi.NULL if hidden is None else ffi.from_buffer("float[]", hidden.data)
+        inputs = layout, len(layout), tokens, rows, [each.handle for each in samplers], positions
+        if not (count := lib.mtp_lm_head_draft(self.handle, *inputs, [steps], drafts)):
+            context.raise_failure("Could not draft")
+        context.model.placement.check_devices()
+        context.n_decodes += count
+        return [
+            (ffi.unpack(draft.tokens, count), ffi.unpack(draft.confidences, count))
+            for draft in drafts[0 : len(spans)]
+        ]
 
-    def collect(self, n_tokens: int) -> Sequence[DraftToken]:
-        """Wait for the queued steps. Returns a token for each sequence, step by step."""
-        drafts: Sequence[DraftToken] = ffi.new("struct mtp_draft_token[]", n_tokens)
-        if not lib.mtp_lm_head_collect(self.handle, drafts):
-            self.context.raise_failure("Could not draft")
-        self.context.model.placement.check_devices()
-        return drafts
-
-    def _call(self, function: Any, batch: DraftBatch, *arguments: object) -> None:
-        layout, tokens = flatten(batch.spans)
-        hidden = ffi.NULL if batch.hidden is None else ffi.from_buffer("float[]", batch.hidden.data)
-        samplers = [sampler.handle for sampler in batch.samplers]
-        inputs = layout, len(layout), tokens, hidden, samplers, batch.positions
-        self.context.n_decodes += 1
-        if not function(self.handle, *inputs, *arguments):
-            self.context.raise_failure("Could not draft")
+    def own_rows(self, n_sequences: int) -> HiddenRows:
+        """The drafter's own hidden row for each sequence, after a step that was not queued."""
+        n_embd, pointer = self.context.model.n_embd, lib.mtp_lm_head_hidden(self.handle)
+        return HiddenRows(ffi.buffer(pointer, 4 * n_sequences * n_embd), n_embd)

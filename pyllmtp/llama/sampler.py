@@ -60,6 +60,8 @@ class Sampler(Resource):
         super().__init__(
             check(handle, InvalidOptionError, "Bad sampling"), lib.mtp_sampler_free, model
         )
+        is_greedy = not chain.temperature or request["top_k"] == 1
+        self.is_deterministic = is_greedy or seed not in (None, -1)
         self._model_path = model.path
         self.has_grammar = bool(rules and rules.get("grammar"))
         self._is_constrained = bool(rules)

@@ -11,22 +11,25 @@ from pyllmtp.cache.folder import Folder
 from pyllmtp.cache.prefix import PrefixCache
 from pyllmtp.cache.slots import ModelSlots
 from pyllmtp.chat.template import template_source
-from pyllmtp.decode.depth import DepthPolicy
 from pyllmtp.decode.drafter import Drafter
 from pyllmtp.decode.engine_loop import EngineLoop
 from pyllmtp.decode.engine_thread import Shutdown
+from pyllmtp.decode.planner import Planner
+from pyllmtp.decode.repeatable import RepeatablePlanners
 from pyllmtp.decode.scheduler import Scheduler
 from pyllmtp.decode.target import ModelTarget
 from pyllmtp.errors import PlacementWarning
 from pyllmtp.llama import LLAMA_COMMIT
 from pyllmtp.llama.context_params import ROPE_OPTIONS
+from pyllmtp.load import cost_files
 from pyllmtp.load.attempts import load_what_works
+from pyllmtp.load.cost_table import CostTable, tables_of
 from pyllmtp.load.engine_files import EngineFiles, find_with_options
 from pyllmtp.load.head_status import log_head_status, log_unused_sources
 from pyllmtp.load.kernel_coverage import log_low_coverage
-from pyllmtp.load.learnt_costs import LearntCosts
+from pyllmtp.load.learnt_costs import restore_learnt, save_learnt
 from pyllmtp.load.plan import LoadPlan, check_fit
-from pyllmtp.load.resources import Resources, load_resources
+from pyllmtp.load.resources import Resources, device_errors_fail_the_load, load_resources
 from pyllmtp.models.file import ModelFile
 from pyllmtp.models.locate import Name
 from pyllmtp.options import EngineOptions
@@ -122,22 +125,28 @@ def _start_loop(
     file: ModelFile, resources: Resources, cache: PrefixCache, options: EngineOptions
 ) -> EngineLoop:
     """From here on, the engine thread owns the cache and the resources, and will close them."""
-    model, sources = resources.model, resources.draft_sources
-    target = ModelTarget(resources.context)
-    policy = DepthPolicy(sources, target.max_rollback)
-    learnt = LearntCosts(file, resources, options) if options["profile"] and sources else None
+    model, context, sources = resources.model, resources.context, resources.draft_sources
+    target = ModelTarget(context)
+    planner = Planner(sources, target.max_rollback)
+    situation = cost_files.situation_name(file, resources, options)
+    learnt = cost_files.costs_folder() / f"{situation}.json" if options["profile"] else None
     if learnt:
-        learnt.restore(policy)
-    drafter = Drafter(sources, policy, options["p_min"], resources.context.max_outputs)
-    scheduler = Scheduler(target, drafter, cache, options["n_parallel"])
+        restore_learnt(learnt, planner)
+    repeatable = None
+    if sources and not resources.is_width_invariant:
+        with device_errors_fail_the_load(model.placement):
+            table = CostTable(tables_of(file) / situation, context, sources, target.max_rollback)
+        repeatable = RepeatablePlanners(sources, target.max_rollback, table)
+    drafter = Drafter(sources, options["p_min"], context.max_outputs)
+    scheduler = Scheduler(planner, drafter, target, cache, options["n_parallel"], repeatable)
 
     def begin_closing() -> None:
-        resources.context.abort_passes_after(_LAST_PASS_SECONDS)
+        context.abort_passes_after(_LAST_PASS_SECONDS)
         cache.start_writing()
 
     def save() -> None:
         if learnt:
-            learnt.save(policy)
+            save_learnt(learnt, planner)
         cache.close()
 
     shutdown = Shutdown(resources.close, begin_closing, save)

@@ -14,7 +14,7 @@ from pyllmtp.llama.model import Model
 from pyllmtp.llama.placement import Placement
 from pyllmtp.llama.vision import Vision
 from pyllmtp.load.engine_files import EngineFiles
-from pyllmtp.load.warm_up import warm_up
+from pyllmtp.load.warm_up import is_width_invariant, warm_up
 from pyllmtp.options import EngineOptions
 
 _EMBEDDING_TOKENS = 8192  # the longest text, unless n_ctx is given for an embedding model
@@ -28,6 +28,7 @@ class Resources:
     draft_sources: list[DraftSource]
     vision: Vision | None
     slot_size: int  # the context of one request, in tokens
+    is_width_invariant: bool
     warnings: list[str]  # of the paths that the warm-up gave up
     close: Callable[[], None]  # frees them all, in reverse order of creation
 
@@ -69,9 +70,12 @@ def load_resources(
             placement.uses_devices or placement.draft_devices
         ) and context is not embedder
         warnings = warm_up(context, sources, options) if needs_warm_up else []
+        is_invariant = context is embedder or is_width_invariant(context, files.model)
         placement.check_devices()
         close = owner.pop_all().close
-        return Resources(model, context, embedder, sources, vision, slot_size, warnings, close)
+        return Resources(
+            model, context, embedder, sources, vision, slot_size, is_invariant, warnings, close
+        )
 
 
 def create_contexts(

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from pyllmtp.draft.source import DraftSource
 from pyllmtp.llama.context import Context, Span
 from pyllmtp.llama.device_checks import (
+    example_tokens,
+    gives_the_same_bits_at_every_width,
     keep_logits_on_device,
     keep_undo_states_on_device,
     saves_undo_states_on_device,
     verify_afresh,
 )
+from pyllmtp.load.kernel_coverage import KernelCoverage
+from pyllmtp.models.file import ModelFile
 from pyllmtp.options import EngineOptions
 
 _PREFILL_TOKENS = 32  # enough for a GPU to use its matrix kernels, and never more than n_batch
@@ -18,7 +22,7 @@ _EXAMPLE_TOKENS = 4
 
 def warm_up(context: Context, sources: Sequence[DraftSource], options: EngineOptions) -> list[str]:
     """Returns a warning for each path that was given up. The slots are left empty."""
-    tokens = [(1000 + 37 * i) % context.model.n_vocab for i in range(_PREFILL_TOKENS)]
+    tokens = example_tokens(context, _PREFILL_TOKENS)
     example, warnings = tokens[:_EXAMPLE_TOKENS], list[str]()
     if context.model.placement.uses_devices:
         context.decode([Span(0, 0, tokens, 0)])
@@ -37,3 +41,14 @@ def warm_up(context: Context, sources: Sequence[DraftSource], options: EngineOpt
         verify_afresh(context, example)
         context.remove(0, 0)
     return warnings
+
+
+def is_width_invariant(context: Context, file: ModelFile) -> bool:
+    """Whether a token's logits are the same to the bit in a pass of any width."""
+    model = context.model
+    if not model.placement.uses_devices:  # measuring would take seconds, and we know our kernels
+        return KernelCoverage.of(file, model.kernels).is_complete
+    try:
+        return gives_the_same_bits_at_every_width(context)
+    finally:
+        context.remove(0, 0)

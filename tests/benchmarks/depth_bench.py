@@ -16,7 +16,7 @@ from pyllmtp import Completion
 from pyllmtp.bench.engines import Ours
 from pyllmtp.bench.repetitions import in_order
 from pyllmtp.decode import engine_loop, scheduler
-from pyllmtp.load import learnt_costs
+from pyllmtp.load import assembly, cost_files
 from tests.benchmarks.harness import REPETITIONS, Work, ratio
 from tests.makers import synthetic
 
@@ -80,17 +80,17 @@ def test_adaptive_against_fixed_depths(benchmark, shape, quant, temperature, tok
     with ExitStack() as stack:
         engines = {name: stack.enter_context(work.ours()) for name in DEPTHS}
         run = partial(speeds_of_one_answer, work, engines)
-        assert over_the_best_fixed_depth(benchmark, run) >= 0.97
+        assert over_the_best_fixed_depth(benchmark, run) >= 0.98
 
 
 @pytest.mark.parametrize(("shape", "quant"), [("0.8b", "q8_0"), ("4b", "q4_k")])
 def test_the_first_answer_of_a_later_run(benchmark, monkeypatch, tmp_path, shape, quant):
     """Each answer is the first of new engines, after one earlier run that wrote 200 tokens."""
     work = Work(synthetic(shape, quant), 50, n_ctx=256, prompt_tokens=8)
-    monkeypatch.setattr(learnt_costs, "costs_folder", lambda: tmp_path)
+    monkeypatch.setattr(cost_files, "costs_folder", lambda: tmp_path)
     with closing(Ours(work.model, work.options())) as earlier:
         replace(work, tokens=200).answer(earlier, 1000)
-    monkeypatch.setattr(learnt_costs.LearntCosts, "save", lambda *_: None)
+    monkeypatch.setattr(assembly, "save_learnt", lambda *_: None)
 
     def run(repetition):
         with ExitStack() as stack:
@@ -98,4 +98,4 @@ def test_the_first_answer_of_a_later_run(benchmark, monkeypatch, tmp_path, shape
             engines = dict(zip(DEPTHS, map(stack.enter_context, new), strict=True))
             return speeds_of_one_answer(work, engines, repetition)
 
-    assert over_the_best_fixed_depth(benchmark, run, 2 * REPETITIONS) >= 0.97
+    assert over_the_best_fixed_depth(benchmark, run, 2 * REPETITIONS) >= 0.98

@@ -31,7 +31,7 @@ class TimedCalls:
         def timed(*arguments):
             started = thread_time()
             result = member(*arguments)
-            if name == "llama_get_logits":
+            if name in ("mtp_verify", "llama_get_logits"):  # the second is older versions'
                 self.ballast.find(1)
                 self._python_clock.append(started - self._native_seconds)
                 self._decoding_thread = get_ident()

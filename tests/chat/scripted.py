@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from pyllmtp.decode.drafter import ChosenDraft, Drafter
+from pyllmtp.decode.drafter import Candidate, Drafter
 from pyllmtp.decode.target import ModelTarget
 from tests.makers import families, made, synthetic
 
@@ -60,7 +60,7 @@ def scripted(engine, answer, first_draft=DEPTH):
     Where a constraint forces another token, the model skips to that token's next use.
     """
     end = engine._file.values["tokenizer.ggml.eos_token_id"]
-    verify, propose = ModelTarget.verify, Drafter.propose
+    verify, propose = ModelTarget.verify, Drafter.draft
 
     def script_for(request):
         said = answer(request) if callable(answer) else answer
@@ -73,13 +73,13 @@ def scripted(engine, answer, first_draft=DEPTH):
             place = script.index(token, place) + 1 if token in script[place:] else place
         return [*script[place:], *[end] * (DEPTH + 1)]
 
-    def drafts(self, sequences):
-        propose(self, sequences)
+    def drafts(self, plan, sequences):
+        propose(self, plan, sequences)
         most = min(
             min(s.request.n_max, s.room - 1, DEPTH if s.stats.rounds else first_draft)
             for s in sequences
         )
-        return most, [ChosenDraft(ahead(s)[:most], [("script", most)]) for s in sequences]
+        return most, [Candidate(ahead(s)[:most], ["script"] * most, []) for s in sequences], []
 
     def outputs(self, sequences, drafts):
         rows = verify(self, sequences, drafts)
@@ -90,5 +90,5 @@ def scripted(engine, answer, first_draft=DEPTH):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ModelTarget, "verify", outputs)
-        patch.setattr(Drafter, "propose", drafts)
+        patch.setattr(Drafter, "draft", drafts)
         yield

@@ -6,9 +6,9 @@ from pyllmtp import Completion, DecodeError
 from pyllmtp.cache.checkpoints import PromptLayout
 from pyllmtp.cache.prefix import PrefixCache
 from pyllmtp.chat.text import TextDetokenizer
-from pyllmtp.decode.depth import DepthPolicy
 from pyllmtp.decode.drafter import Drafter
 from pyllmtp.decode.output import OutputQueue
+from pyllmtp.decode.planner import Planner
 from pyllmtp.decode.request import Request
 from pyllmtp.decode.scheduler import Scheduler
 from pyllmtp.decode.target import TargetOutput
@@ -157,9 +157,9 @@ class Rig:
     ):
         self.model = ScriptedModel(answer, n_slots=n_slots, can_truncate=can_truncate)
         self.source = source(self.model.answer, wrong_at)
-        drafter = Drafter([self.source], DepthPolicy([self.source], DEPTH), p_min)
+        planner, drafter = Planner([self.source], DEPTH), Drafter([self.source], p_min)
         cache = PrefixCache(self.model, n_slots, budget)
-        self.scheduler = Scheduler(self.model, drafter, cache, n_slots)
+        self.scheduler = Scheduler(planner, drafter, self.model, cache, n_slots)
 
     def submit(self, *arguments, **keywords):
         request = make_request(*arguments, **keywords)

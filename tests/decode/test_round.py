@@ -59,7 +59,6 @@ def test_the_policy_drafts_with_queued_steps():
     rig = Rig(ANSWER * 5, source=QueuedSource)
     out = rig.finish(rig.submit(adaptive=True))
     assert out.text == (ANSWER * 5).decode()
-    assert rig.source.limits[0] == 2
     assert 0 < out.stats.accepted <= sum(rig.source.limits)
 
 

@@ -160,3 +160,14 @@ def test_a_head_that_falls_back_to_the_cpu_is_reported(device, family, monkeypat
         load_family(family, **device[0]).close()
     option = "cache_type_k and" if family == "gemma4" else "cache_type_k_draft and"
     assert any(option in str(warning.message) for warning in caught)
+
+
+def test_a_seed_repeats_its_log_probabilities_after_a_restart(device, monkeypatch, tmp_path):
+    monkeypatch.setattr("pyllmtp.load.cost_files.costs_folder", lambda: tmp_path)
+    answers = []
+    for _ in range(2):
+        with load(**device[0]) as engine:
+            assert not engine._loaded.resources.is_width_invariant
+            answers += [engine.generate(PROMPT, seed=1, max_tokens=32, logprobs=0) for _ in "ab"]
+    assert all(answer.logprobs == answers[0].logprobs for answer in answers)
+    assert all(a.stats.rounds_per_depth == answers[0].stats.rounds_per_depth for a in answers)

@@ -23,19 +23,21 @@ def wrong_best_logits(patch):
 
 
 def wrong_step(scoring_that_fails):
-    def step(lm_head, batch, scoring, real=LMHead.step):
-        drafts, rows = real(lm_head, batch, scoring)
-        drafts[0].token += scoring is scoring_that_fails
-        return drafts, rows
+    def draft(lm_head, *arguments, real=LMHead.draft):
+        drafts = real(lm_head, *arguments)
+        drafts[0][0][0] += arguments[-1].scoring is scoring_that_fails
+        return drafts
 
-    return lambda patch: patch(LMHead, "step", step)
+    return lambda patch: patch(LMHead, "draft", draft)
 
 
 def missing_operation(patch):
-    def queue_step(*_):
-        raise DecodeError("The device lacks the operation CUMSUM.")
+    def draft(lm_head, *arguments, real=LMHead.draft):
+        if arguments[-1].are_queued:
+            raise DecodeError("The device lacks the operation CUMSUM.")
+        return real(lm_head, *arguments)
 
-    patch(LMHead, "queue_step", queue_step)
+    patch(LMHead, "draft", draft)
 
 
 def lost_state(patch):

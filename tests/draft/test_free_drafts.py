@@ -139,7 +139,7 @@ def test_the_head_goes_on_from_forced_text_and_the_text_stays_the_same(gpu_costs
     with load("demo") as engine:
         plain = engine.chat(question, n_max=0, **request)
         head, continued = engine._loaded.resources.draft_sources[0], []
-        head.propose_after = lambda *a, real=head.propose_after: continued.append(a) or real(*a)
+        head.draft = lambda *a, real=head.draft: continued.extend(a[-1]) or real(*a)
         drafted = engine.chat(question, **request)
     assert drafted.token_ids == plain.token_ids
     assert continued and drafted.stats.accepted_by_source["grammar"] > 5

@@ -10,19 +10,21 @@ REQUEST = {"max_tokens": 96, "temperature": 0, "adaptive": False, "n_max": 3}
 @pytest.fixture
 def head_passes(monkeypatch):
     """The span of each pass through a head. It has outputs if every token was scored."""
-    passes, decode, step = [], Context.decode, LMHead.step
+    passes, decode, draft = [], Context.decode, LMHead.draft
 
     def counted(context, spans, hidden=None):
         if hidden is not None:
             passes.append(spans[0])
         decode(context, spans, hidden)
 
-    def counted_step(lm_head, batch, scoring):
-        passes.append(batch.spans[0]._replace(outputs=scoring is not Scoring.TRIMMED))
-        return step(lm_head, batch, scoring)
+    def counted_steps(lm_head, spans, hidden, samplers, positions, steps):
+        passes.append(first := spans[0]._replace(outputs=steps.scoring is not Scoring.TRIMMED))
+        drafts = draft(lm_head, spans, hidden, samplers, positions, steps)
+        passes.extend(first._replace(tokens=[token]) for token in drafts[0][0][:-1])
+        return drafts
 
     monkeypatch.setattr(Context, "decode", counted)
-    monkeypatch.setattr(LMHead, "step", counted_step)
+    monkeypatch.setattr(LMHead, "draft", counted_steps)
     return passes
 
 

@@ -9,8 +9,8 @@ import json
 import pytest
 
 from pyllmtp import Engine
-from pyllmtp.decode.depth import DepthPolicy
-from pyllmtp.decode.drafter import Drafter
+from pyllmtp.decode.planner import Planner
+from pyllmtp.decode.policy import Plan
 from pyllmtp.load.machine import hardware
 from tests.makers import synthetic
 
@@ -23,13 +23,13 @@ def record(model):
     """In tenths of a millisecond."""
     verifies, steps, depths = [[] for _ in DEPTHS], [], itertools.cycle(DEPTHS)
 
-    def next_depth(drafter, sequences, _depth, real=Drafter._fixed_depth):
-        return real(drafter, sequences, next(depths))
+    def learn(_planner, record):
+        verifies[record.length].append(record.verify_seconds)
+        steps.extend(proposal.seconds / record.length for proposal in record.proposals)
 
     with pytest.MonkeyPatch.context() as patch, Engine(model, n_ctx=2048) as engine:
-        patch.setattr(Drafter, "_fixed_depth", next_depth)
-        patch.setattr(DepthPolicy, "record_verify_time", lambda _, k, t: verifies[k].append(t))
-        patch.setattr(DepthPolicy, "record_step_time", lambda _, _index, t: steps.append(t))
+        patch.setattr(Planner, "plan", lambda *_: Plan(0, next(depths)))
+        patch.setattr(Planner, "learn", learn)
         for _ in engine.stream([1000] * 8, adaptive=False, temperature=0, ignore_eos=True):
             if len(verifies[-1]) >= N_COLD + N_TIMES:
                 break

@@ -23,21 +23,31 @@ enum mtp_scoring {
     MTP_SCORE_ALL,         // the device picks the best of them
     MTP_SCORE_TRIMMED,
 };
-// One step and a wait. Each span is a sequence, and has a sampler and its draft token's position.
-// For each it gives that token, and if it takes `hidden` rows, its own row.
-bool mtp_lm_head_step(struct mtp_lm_head *head, const struct mtp_span *spans, size_t span_count,
-                      const int32_t *tokens, const float *hidden, struct mtp_sampler **samplers,
-                      const int32_t *positions, enum mtp_scoring scoring,
-                      struct mtp_draft_token *drafts, float *own_hidden);
-
 // Whether the last trimmed step ran wholly on one device, so that such steps can be queued.
 bool mtp_lm_head_can_queue(struct mtp_lm_head *head);
-// After step 0 the tokens and rows come from the step before, and those given are placeholders.
-bool mtp_lm_head_queue_step(struct mtp_lm_head *head, const struct mtp_span *spans,
-                            size_t span_count, const int32_t *tokens, const float *hidden,
-                            struct mtp_sampler **samplers, const int32_t *positions, int32_t step);
-// Waits for the queued steps. Gives a draft token for each sequence, step by step.
-bool mtp_lm_head_collect(struct mtp_lm_head *head, struct mtp_draft_token *drafts);
+
+enum { MTP_MAX_STEPS = 16 };
+struct mtp_steps {
+    int32_t limit;
+    float min_confidence; // no step follows one whose mean confidence is lower, unless queued
+    enum mtp_scoring scoring;
+    bool are_queued; // on the device, with one wait at the end
+    bool advance;    // false if each goes to the same position of the draft model's cache
+};
+// One sequence's results.
+struct mtp_draft {
+    int32_t tokens[MTP_MAX_STEPS];
+    float confidences[MTP_MAX_STEPS];
+};
+// Drafts by feeding each step's token to the next, and its hidden row too if the model takes them.
+// Each span is a sequence, and has a sampler and its first draft token's position in the text.
+// Returns the number of steps.
+int32_t mtp_lm_head_draft(struct mtp_lm_head *head, const struct mtp_span *spans, size_t span_count,
+                          const int32_t *tokens, const float *hidden, struct mtp_sampler **samplers,
+                          const int32_t *positions, const struct mtp_steps *steps,
+                          struct mtp_draft *drafts);
+// The draft model's own row for each sequence, from the last step that was not queued.
+const float *mtp_lm_head_hidden(struct mtp_lm_head *head);
 
 struct mtp_lookup;
 struct mtp_lookup *mtp_lookup_new(int capacity_bits);

@@ -5,8 +5,6 @@
 
 namespace pyllmtp {
 
-constexpr size_t MAX_STEPS = 16;
-
 // A step's results: each sequence's row of the matrix, and then its best logits.
 constexpr size_t logits_offset(size_t n_sequences) {
     return GGML_PAD(n_sequences * sizeof(int32_t), ALIGNMENT);
@@ -80,11 +78,10 @@ size_t DraftChain::result_bytes() const {
 }
 
 void DraftChain::queue_step(const DraftBatch &batch, size_t step) {
-    require(step < MAX_STEPS && (step == 0 || step == n_steps), "draft steps are out of order");
     if (step == 0) {
         if (n_steps) workspace.wait(); // the last draft was interrupted
         n_sequences = batch.count;
-        workspace.results.reserve(MAX_STEPS * result_bytes());
+        workspace.results.reserve(MTP_MAX_STEPS * result_bytes());
         std::vector<LogitChanges> changes;
         for (size_t i = 0; i < batch.count; i++)
             changes.push_back(logit_changes(*batch.samplers[i]));
@@ -114,7 +111,7 @@ void DraftChain::queue_step(const DraftBatch &batch, size_t step) {
     });
 }
 
-void DraftChain::collect(mtp_draft_token *drafts) {
+void DraftChain::collect(mtp_draft *drafts) {
     Transfer &results = workspace.results;
     results.download(n_steps * result_bytes());
     workspace.wait();
@@ -124,8 +121,10 @@ void DraftChain::collect(mtp_draft_token *drafts) {
         const auto *logits =
             results.host<float>(step * result_bytes() + logits_offset(n_sequences));
         // A bad draft token is simply rejected, so there is no failure to report.
-        for (size_t i = 0; i < n_sequences; i++)
-            *drafts++ = {std::max(matrix.token(rows[i]), 0), confidence(logits + i * count, count)};
+        for (size_t i = 0; i < n_sequences; i++) {
+            drafts[i].tokens[step] = std::max(matrix.token(rows[i]), 0);
+            drafts[i].confidences[step] = confidence(logits + i * count, count);
+        }
     }
     n_steps = 0;
 }

@@ -17,8 +17,7 @@ class DraftChain {
 
     // After step 0, the batch's tokens and hidden rows are placeholders.
     void queue_step(const DraftBatch &batch, size_t step);
-    // Waits for the steps. `drafts` gets a token for each sequence, step by step.
-    void collect(mtp_draft_token *drafts);
+    void collect(mtp_draft *drafts); // waits for the steps
 
   private:
     // Each step has its own, so that no upload overwrites what an earlier step is still reading.

@@ -8,7 +8,7 @@
 
 namespace pyllmtp {
 
-// The arguments of mtp_lm_head_step that describe its input.
+// One step's input, as mtp_lm_head_draft describes it.
 struct DraftBatch {
     const mtp_span *spans;
     size_t count;

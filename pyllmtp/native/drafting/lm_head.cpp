@@ -1,4 +1,4 @@
-// A draft step: the draft model's pass, and then a token from its output matrix.
+// Draft steps. Each is the draft model's pass, and then a token from its output matrix.
 #include "draft_chain.h"
 
 #include <algorithm>
@@ -13,6 +13,7 @@ struct mtp_lm_head {
     std::optional<DraftChain> chain;
     std::map<ggml_backend_t, Transfer> last_rows;
     std::vector<float> row; // one sequence's logits, when they are read from a device
+    std::vector<float> own_hidden;
 
     ~mtp_lm_head() { llama_synchronize(context.llama.get()); }
 
@@ -90,6 +91,62 @@ struct mtp_lm_head {
                                                  count, batch.positions[i]);
         }
     }
+
+    void step(const DraftBatch &batch, mtp_scoring scoring, mtp_draft_token *drafts) {
+        TrimmedMatrix *trimmed = scoring == MTP_SCORE_TRIMMED ? &matrix.value() : nullptr;
+        if (trimmed) { // the sampler applies biases and penalties itself
+            trimmed->queue_new_rows();
+            trimmed->queue_logit_changes(std::vector<LogitChanges>(batch.count));
+        }
+        DraftPass pass(context, trimmed, batch.hidden);
+        pass.run(batch);
+        if (trimmed)
+            chain_embeddings =
+                pass.matrix && pass.ran_on_one_device() ? pass.embedding_input->src[0] : nullptr;
+
+        const bool on_host =
+            scoring == MTP_SCORE_ALL_ON_HOST || ggml_backend_buffer_is_host(pass.logits->buffer);
+        const bool in_one_read =
+            batch.hidden && !on_host && context.backend_of(pass.hidden) == pass.backend;
+        if (!on_host)
+            sample_from_best(pass, batch, drafts, in_one_read ? own_hidden.data() : nullptr);
+        else if (pass.matrix)
+            sample_trimmed_on_host(pass, batch, drafts);
+        else
+            sample_on_host(pass, batch, drafts);
+        if (batch.hidden && !in_one_read) fetch_hidden(pass, own_hidden.data());
+    }
+
+    int32_t draft(DraftBatch batch, const mtp_steps &steps, mtp_draft *drafts) {
+        require(0 < steps.limit && steps.limit <= MTP_MAX_STEPS, "a draft has too many steps");
+        if (steps.are_queued && !chain)
+            chain.emplace(context, matrix.value(),
+                          require(chain_embeddings, "its steps leave the device"));
+        const size_t count = batch.count;
+        own_hidden.resize(count * llama_model_n_embd_out(context.model->llama.get()));
+        std::vector<mtp_span> spans(batch.spans, batch.spans + count);
+        std::vector<int32_t> tokens(count), positions(batch.positions, batch.positions + count);
+        std::vector<mtp_draft_token> drafted(count); // placeholders, if the steps are queued
+        for (int32_t index = 0; index < steps.limit; index++) {
+            if (steps.are_queued)
+                chain->queue_step(batch, index);
+            else
+                step(batch, steps.scoring, drafted.data());
+            float total_confidence = 0;
+            for (size_t i = 0; i < count; i++) {
+                drafts[i].tokens[index] = tokens[i] = drafted[i].token;
+                total_confidence += drafts[i].confidences[index] = drafted[i].confidence;
+                spans[i] = {spans[i].slot, spans[i].start + steps.advance * spans[i].count, 1, 1};
+                positions[i]++;
+            }
+            if (!steps.are_queued && total_confidence < count * steps.min_confidence)
+                return index + 1;
+            const float *rows = batch.hidden ? own_hidden.data() : nullptr;
+            batch = {spans.data(), count, tokens.data(), rows, batch.samplers, positions.data()};
+        }
+        if (steps.are_queued) chain->collect(drafts);
+        return steps.limit;
+    }
 };
 
 mtp_lm_head *mtp_lm_head_new(mtp_context *context) {
@@ -112,54 +169,16 @@ bool mtp_lm_head_put(mtp_lm_head *head, const int32_t *places, const int32_t *to
     });
 }
 
-bool mtp_lm_head_step(mtp_lm_head *head, const mtp_span *spans, size_t span_count,
-                      const int32_t *tokens, const float *hidden, mtp_sampler **samplers,
-                      const int32_t *positions, mtp_scoring scoring, mtp_draft_token *drafts,
-                      float *own_hidden) {
-    const DraftBatch batch{spans, span_count, tokens, hidden, samplers, positions};
-    return guarded([&] {
-        const UsingKernels scope(head->context.model->kernels);
-        TrimmedMatrix *matrix = scoring == MTP_SCORE_TRIMMED ? &head->matrix.value() : nullptr;
-        if (matrix) { // the sampler applies biases and penalties itself
-            matrix->queue_new_rows();
-            matrix->queue_logit_changes(std::vector<LogitChanges>(batch.count));
-        }
-        DraftPass pass(head->context, matrix, hidden);
-        pass.run(batch);
-        if (matrix)
-            head->chain_embeddings =
-                pass.matrix && pass.ran_on_one_device() ? pass.embedding_input->src[0] : nullptr;
-
-        const bool on_host =
-            scoring == MTP_SCORE_ALL_ON_HOST || ggml_backend_buffer_is_host(pass.logits->buffer);
-        const bool in_one_read =
-            hidden && !on_host && head->context.backend_of(pass.hidden) == pass.backend;
-        if (!on_host)
-            head->sample_from_best(pass, batch, drafts, in_one_read ? own_hidden : nullptr);
-        else if (pass.matrix)
-            head->sample_trimmed_on_host(pass, batch, drafts);
-        else
-            head->sample_on_host(pass, batch, drafts);
-        if (hidden && !in_one_read) head->fetch_hidden(pass, own_hidden);
-        return true;
-    });
-}
-
 bool mtp_lm_head_can_queue(mtp_lm_head *head) { return head->chain_embeddings; }
 
-bool mtp_lm_head_queue_step(mtp_lm_head *head, const mtp_span *spans, size_t span_count,
-                            const int32_t *tokens, const float *hidden, mtp_sampler **samplers,
-                            const int32_t *positions, int32_t step) {
-    const DraftBatch batch{spans, span_count, tokens, hidden, samplers, positions};
+int32_t mtp_lm_head_draft(mtp_lm_head *head, const mtp_span *spans, size_t span_count,
+                          const int32_t *tokens, const float *hidden, mtp_sampler **samplers,
+                          const int32_t *positions, const mtp_steps *steps, mtp_draft *drafts) {
     return guarded([&] {
         const UsingKernels scope(head->context.model->kernels);
-        if (!head->chain)
-            head->chain.emplace(head->context, head->matrix.value(),
-                                require(head->chain_embeddings, "its steps leave the device"));
-        return head->chain->queue_step(batch, step), true;
+        return head->draft({spans, span_count, tokens, hidden, samplers, positions}, *steps,
+                           drafts);
     });
 }
 
-bool mtp_lm_head_collect(mtp_lm_head *head, mtp_draft_token *drafts) {
-    return guarded([&] { return head->chain.value().collect(drafts), true; });
-}
+const float *mtp_lm_head_hidden(mtp_lm_head *head) { return head->own_hidden.data(); }

@@ -98,16 +98,15 @@ bool mtp_encode(struct mtp_context *context, const float *features, size_t count
 // From now on, each pass keeps these layers' inputs for llama_get_embeddings_layer_inp.
 bool mtp_export_layer_inputs(struct mtp_context *context, const int32_t *layers, size_t count);
 
-// A verify's results, valid from the next wait until the context's next pass. What is 0 or null
-// here is in llama.cpp's own output buffers.
-struct mtp_candidates {
-    int32_t count; // of the best logits in each row
-    const int32_t *tokens;
+// A verify's results, valid until the context's next pass.
+struct mtp_outputs {
+    int32_t n_best;        // logits in each row, or 0 if the rows are whole
+    const int32_t *tokens; // of the best logits
     const float *logits, *hidden;
 };
-// As mtp_decode, but the logits stay on their device, and only the best come to the host.
+// As mtp_decode, and then it waits. With `only_best`, the logits stay on their device.
 bool mtp_verify(struct mtp_context *context, const struct mtp_span *spans, size_t span_count,
-                const int32_t *tokens, struct mtp_candidates *candidates);
+                const int32_t *tokens, bool only_best, struct mtp_outputs *outputs);
 bool mtp_fetch_logits(struct mtp_context *context, int32_t row, float *logits);
 
 const char *mtp_report_memory(struct mtp_context *context); // device, weights, cache, compute
