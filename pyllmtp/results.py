@@ -62,11 +62,12 @@ class Stats:
             self.accepted_per_position += [0] * (drafted - len(self.accepted_per_position))
             self.rounds_per_depth += [0] * (drafted + 1 - len(self.rounds_per_depth))
         self.rounds_per_depth[drafted] += 1
-        for position, name in enumerate(sources):
-            is_kept = position < accepted
-            self.accepted_per_position[position] += is_kept
-            self.drafted_by_source[name] = self.drafted_by_source.get(name, 0) + 1
-            self.accepted_by_source[name] = self.accepted_by_source.get(name, 0) + is_kept
+        for position in range(accepted):
+            self.accepted_per_position[position] += 1
+        for name in dict.fromkeys(sources):
+            n_drafted, n_kept = sources.count(name), sources[:accepted].count(name)
+            self.drafted_by_source[name] = self.drafted_by_source.get(name, 0) + n_drafted
+            self.accepted_by_source[name] = self.accepted_by_source.get(name, 0) + n_kept
 
 
 @dataclass(frozen=True)

@@ -47,12 +47,14 @@ class TextDetokenizer:
             self._stops = self._scope(token, text)
         if self._limits and (n_kept := self._limits(text)) is not None:
             text, token, self.is_at_limit = text[:n_kept], NO_TOKEN, True
-        self._pieces += [(text[:broken], NO_TOKEN), (text[broken:], token)]
+        if broken:
+            self._pieces.append((text[:broken], NO_TOKEN))
+        self._pieces.append((text[broken:], token))
         is_stopped = bool(self._stops or self._held_back) and self._stops_at(text)
         return is_stopped or self.is_at_limit
 
     def take_output(self, last: bool) -> OutputDelta:
-        text = "".join(text for text, _ in self.take_pieces(last))
+        text = "".join([text for text, _ in self.take_pieces(last)])
         return OutputDelta(text, stop=self.stop, is_at_limit=self.is_at_limit)
 
     def take_pieces(self, last: bool) -> list[Piece]:

@@ -37,8 +37,7 @@ class Planner:
 
     def __init__(self, sources: Sequence[DraftSource], max_rollback: int) -> None:
         self._sources, self._max_rollback = sources, max_rollback
-        # For each source: the model of its own drafts, and of its tokens after another source's.
-        self.acceptance = [(AcceptanceModel(s.prior), AcceptanceModel(s.prior)) for s in sources]
+        self.acceptance = [AcceptanceModel(source.prior) for source in sources]
         self.cost_states: dict[Bucket, list[float]] = {}
         self._situations: dict[Bucket, _Situation] = {}
         self._last_used, self._n_rounds = [-1] * len(sources), 0
@@ -81,11 +80,11 @@ class Planner:
             if self.learns_costs:
                 self._add_timings(now.costs, record)
             for index, after, drafts, _ in record.proposals:
-                self._last_used[index], model = self._n_rounds, self.acceptance[index][bool(after)]
+                self._last_used[index], model = self._n_rounds, self.acceptance[index]
                 for (tokens, confidences), written in zip(drafts, record.written, strict=True):
                     if written[: len(after)] == after:
                         model.learn(tokens, confidences, written[len(after) :])
-        for model in (model for pair in self.acceptance for model in pair):
+        for model in self.acceptance:
             model.age(len(records))
         if self.learns_costs:
             now.costs.update()
@@ -98,9 +97,9 @@ class Planner:
 
     def _add_timings(self, costs: CostModel, record: RoundRecord) -> None:
         costs.add_verify(record.length, record.verify_seconds)
-        for index, after, drafts, seconds in record.proposals:
+        for index, _, drafts, seconds in record.proposals:
             # After a pause a source first catches up, which says nothing of its steps.
-            if seconds is not None and not after and self._last_used[index] == self._n_rounds - 1:
+            if seconds is not None and self._last_used[index] == self._n_rounds - 1:
                 costs.add_draft(index, len(drafts[0].tokens) or 1, seconds)
         if record.length > self._max_rollback:
             for written, seconds in zip(record.written, record.rollback_seconds, strict=True):
@@ -109,13 +108,12 @@ class Planner:
 
     def _estimates(self, now: _Situation) -> Estimates:
         def estimate(index: int, source: DraftSource) -> SourceEstimate:
-            own, continuing = self.acceptance[index]
+            acceptance = self.acceptance[index]
             is_block = source.tokens_per_step > 1  # it costs the same however much is verified
             limit = 0 if source.is_free else MAX_DEPTH if is_block else now.n_max
             return SourceEstimate(
-                own.calibration,
-                continuing.calibration,
-                sorted(own.recent),
+                acceptance.calibration,
+                sorted(acceptance.recent),
                 min(limit, source.max_tokens),
                 stops_early=not (is_block or source.queues_steps),
                 idle_rounds=self._n_rounds - self._last_used[index],

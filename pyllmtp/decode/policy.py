@@ -5,9 +5,10 @@ reach: the chance that it and all before it are accepted. It costs the draft's s
 The constants here and in the estimates come from the simulations in tests/decode, not from a GPU.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import inf
+from operator import mul, sub
 from typing import NamedTuple
 
 from pyllmtp.decode.acceptance import Calibration
@@ -22,7 +23,6 @@ _GROWTH = 5  # young estimates get shorter plans, and a check each time their ag
 
 class SourceEstimate(NamedTuple):
     calibration: Calibration
-    continuing: Calibration  # for its tokens after another source's
     confidences: list[float]  # recent ones, in ascending order
     limit: int  # its longest draft, or 0 for a free source
     stops_early: bool  # false if a draft costs the same whatever its confidences
@@ -50,27 +50,30 @@ class Plan(NamedTuple):
     prices: Mapping[int, float] = {}
     replay_prices: Sequence[float] = ()  # for decoding 0, 1, 2... accepted tokens again
     max_rollback: int = 0
-    calibrations: Sequence[tuple[Calibration, Calibration]] = ()  # each source's two
-    continue_above: float = inf  # `source` goes on from a free draft whose end has this reach
+    calibrations: Sequence[Calibration] = ()  # each source's
     rounds: int = 0
     is_check: bool = False
 
-    def best_length(self, reach: Iterable[float], is_free: bool) -> tuple[int, bool]:
+    def best_length(self, reach: list[float], is_free: bool) -> tuple[int, bool]:
         """How much of a draft to verify, and whether that beats a typical round.
 
         What is cut from a free draft comes again in the next round, so it takes its fastest length.
         Any other is followed by a typical round, so it takes the length that gains most on one.
         """
-        prices, tokens, replay, before = self.prices, 1.0, 0.0, 1.0
-        best, best_score = 0, 1 / prices[0] - 1 if is_free else 1 - prices[0]
+        prices, tokens, best = self.prices, 1.0, 0
+        best_score = 1 / prices[0] - 1 if is_free else 1 - prices[0]
+        if len(reach) > self.max_rollback:
+            prices = self._with_replays(reach)
         for length, chance in enumerate(reach, 1):
-            tokens += chance
-            replay += (before - chance) * self.replay_prices[length - 1]
-            before = chance
-            price = prices.get(length, inf) + (replay if length > self.max_rollback else 0)
+            tokens, price = tokens + chance, prices.get(length, inf)
             if (score := tokens / price - 1 if is_free else tokens - price) > best_score:
                 best, best_score = length, score
         return best, best > 0 and best_score > 0
+
+    def _with_replays(self, reach: list[float]) -> dict[int, float]:
+        rejections = map(sub, [1.0, *reach], reach)  # the chance that each token is the first miss
+        replays = enumerate(accumulate(map(mul, rejections, self.replay_prices)), 1)
+        return {k: self.prices.get(k, inf) + more * (k > self.max_rollback) for k, more in replays}
 
 
 def decide(estimates: Estimates) -> Plan:
@@ -85,12 +88,9 @@ def decide(estimates: Estimates) -> Plan:
         {k: rate * (costs.verify[k] + leaving * (k != steps)) for k in LENGTHS},
         [rate * costs.replay * cost for cost in costs.verify],
         estimates.max_rollback,
-        [(source.calibration, source.continuing) for source in sources],
+        [source.calibration for source in sources],
         rounds=min(1 + estimates.n_rounds // _GROWTH, MAX_ROUNDS),
     )
-    if steps and (chance := _mean_chance(sources[index].continuing, sources[index].confidences)):
-        one_more = costs.draft[index][1] + (costs.verify[steps] - 1) / steps
-        plan = plan._replace(continue_above=rate * one_more / chance)
     return _check(estimates, plan, rate) or plan
 
 
@@ -146,7 +146,9 @@ def _check(estimates: Estimates, plan: Plan, rate: float) -> Plan | None:
     if estimates.costs_are_final and (not steps or (plan.steps and index == plan.source)):
         return None
     length = 0 if plan.steps else steps
-    tokens = 1 + length * _mean_chance(source.calibration, source.confidences)
+    tokens = 1 + length * sum(source.calibration.chances(source.confidences)) / len(
+        source.confidences
+    )
     cost = costs.verify[length] + costs.draft[index][steps] + costs.change * (length != plan.steps)
     affordable = _CHECK_SHARE * (estimates.n_rounds - estimates.last_check)
     is_young = estimates.n_rounds >= _GROWTH * estimates.last_check
@@ -156,7 +158,3 @@ def _check(estimates: Estimates, plan: Plan, rate: float) -> Plan | None:
     return plan._replace(
         source=index, steps=steps, prices=prices, rounds=_CHECK_ROUNDS, is_check=True
     )
-
-
-def _mean_chance(calibration: Calibration, confidences: list[float]) -> float:
-    return sum(calibration.chances(confidences)) / len(confidences)

@@ -83,7 +83,8 @@ class Scheduler:
         if self._cache.n_shared_cells:
             self._make_room_to_grow()
         self._cache.write_idle_slots()
-        if prefilling := [sequence for sequence in self._running if sequence.n_uncomputed]:
+        prefilling = [sequence for sequence in self._running if sequence.n_uncomputed]
+        if prefilling:
             # The prompt that has had the least time goes next, so short ones overtake long ones.
             sequence = min(prefilling, key=lambda s: s.stats.prompt_seconds)
             try:
@@ -94,7 +95,8 @@ class Scheduler:
             if more_to_prefill and self._prefill_seconds < _MAX_PREFILL_SECONDS:
                 return
         self._prefill_seconds = 0.0
-        for batch in self._decode_batches():
+        is_simple = len(self._running) == 1 and not prefilling
+        for batch in [self._running.copy()] if is_simple else self._decode_batches():
             try:
                 self._decode(batch)
             except Exception as error:
@@ -202,8 +204,6 @@ class Scheduler:
     def _decode_batches(self) -> list[list[SequenceState]]:
         """llama.cpp verifies in one pass only adjacent slots whose drafts have one length."""
         ready = [sequence for sequence in self._running if not sequence.n_uncomputed]
-        if len(ready) < 2:
-            return [ready] if ready else []
         ready.sort(key=lambda s: s.slot)
         # Slot minus rank is constant along a run of adjacent slots.
         runs = groupby(ready, lambda s: (s.slot - ready.index(s), _pass_settings(s.request)))

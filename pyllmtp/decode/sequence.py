@@ -7,7 +7,7 @@ from pyllmtp.cache.conversation import TokenKey
 from pyllmtp.decode.output import OutputQueue, Progress, Status
 from pyllmtp.decode.request import Request
 from pyllmtp.llama import Floats
-from pyllmtp.llama.logits import Logits, all_logits
+from pyllmtp.llama.logits import Logits
 from pyllmtp.results import Chunk, FinishReason, TokenLogprob
 
 
@@ -70,9 +70,7 @@ class SequenceState:
     def allow_another_stop_checkpoint(self) -> None:
         self._stop_checkpoints_left += 1
 
-    def accept(
-        self, draft: list[int], sources: list[str], logits: Floats | list[Logits]
-    ) -> list[int]:
+    def accept(self, draft: list[int], sources: list[str], logits: Logits) -> list[int]:
         """Sample the model's own tokens, for as long as each equals the draft's.
 
         `sources` names the source of each draft token.
@@ -80,25 +78,27 @@ class SequenceState:
         start = len(self.tokens)
         for i, expected in enumerate([*draft, None]):
             # A checkpoint can only be saved between rounds, so the round ends where one is planned.
-            is_right = self._sample(logits[i]) == expected
+            is_right = self._sample(logits, i) == expected
             if not is_right or self.finish_reason or start + i in self.checkpoint_positions:
                 break
         self.stats.count_round(sources[: len(draft)], i)
         self._sources += [*sources[:i], ""]
         return self.tokens[start:]
 
-    def _sample(self, logits: Logits) -> int:
+    def _sample(self, logits: Logits, row: int) -> int:
         """Sample the next token and append it. Sets `finish_reason` if it ends the answer."""
         request, position = self.request, len(self.tokens)
         if callbacks := request.callbacks:
-            processed = callbacks.process(all_logits(logits).copy())
-        token = request.sampler.sample(processed if callbacks else logits, position)
+            processed = callbacks.process(logits[row].copy())
+            token = request.sampler.sample(processed, position)
+        else:
+            token = request.sampler.sample(logits, position, row)
         self.tokens.append(token)
         if (n_top := request.top_logprobs) is not None:
             self._logprobs.append(
                 request.sampler.logprob_after_chain(token, n_top)
                 if request.logprobs_after_chain
-                else _logprob(all_logits(logits), token, n_top)
+                else _logprob(logits[row], token, n_top)
             )
         if request.detokenizer.push(token) or (
             callbacks and callbacks.should_stop(token, processed)

@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from pyllmtp.decode.sequence import SequenceState
-from pyllmtp.llama import Floats
 from pyllmtp.llama.context import Context, Span
 from pyllmtp.llama.context_params import MAX_DRAFT_TOKENS
 from pyllmtp.llama.hidden import HiddenRows
@@ -17,7 +16,7 @@ from pyllmtp.llama.vision import ImageChunk
 class TargetOutput(NamedTuple):
     """One row for a sequence's newest token, and one for each of its draft tokens."""
 
-    logits: Floats | list[Logits]
+    logits: Logits
     hidden: HiddenRows
 
 
@@ -71,7 +70,7 @@ class ModelTarget:
         if len(spans) == 1:
             return [TargetOutput(logits, hidden)]
         return [
-            TargetOutput(logits[first : first + size], hidden.part(first, first + size))
+            TargetOutput(logits.part(first, first + size), hidden.part(first, first + size))
             for first in range(0, len(logits), size)
         ]
 

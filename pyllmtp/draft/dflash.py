@@ -37,11 +37,7 @@ class DFlash(NetworkSource):
             context.attend_both_ways()
 
     def draft(
-        self,
-        sequences: Sequence[SequenceView],
-        limit: int,
-        min_confidence: float = 0.0,
-        after: Sequence[int] = (),
+        self, sequences: Sequence[SequenceView], limit: int, min_confidence: float = 0.0
     ) -> list[Draft]:
         for sequence in sequences:
             self.catch_up(sequence)
@@ -86,9 +82,10 @@ class DFlash(NetworkSource):
         logits, _ = self.context.verify(self._spans(sequences, size, outputs=size))
         drafts = []
         for i, sequence in enumerate(sequences):
-            rows = logits[i * size + self._first_row : (i + 1) * size]
             sample, start = sequence.request.sampler.sample_draft, len(sequence.tokens)
-            drafted = [sample(row, position) for position, row in enumerate(rows, start)]
+            drafted = [
+                sample(logits, start + k, i * size + self._first_row + k) for k in range(limit)
+            ]
             drafts.append(Draft([d.token for d in drafted], [d.confidence for d in drafted]))
         return drafts
 

@@ -12,7 +12,6 @@ class Eagle3(Head):
     """Its encoder turns those three rows into one, which it then uses as a head does."""
 
     name = "eagle3"
-    continues_drafts = False  # llama.cpp would score every token of such a step
 
     @property
     def state_prefix(self) -> str:
@@ -22,11 +21,7 @@ class Eagle3(Head):
         return hidden.features()
 
     def draft(
-        self,
-        sequences: Sequence[SequenceView],
-        limit: int,
-        min_confidence: float = 0.0,
-        after: Sequence[int] = (),
+        self, sequences: Sequence[SequenceView], limit: int, min_confidence: float = 0.0
     ) -> list[Draft]:
         # After a prompt of one token, the model has computed no row yet.
         has_rows = all(self._backlogs[sequence.slot].rows for sequence in sequences)

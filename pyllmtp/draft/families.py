@@ -17,8 +17,6 @@ class ChainedHeads(Head):
     Each block has its own cache, so each must process the backlog and the draft so far.
     """
 
-    continues_drafts = False
-
     def __init__(self, lm_head: DraftLMHead, info: NetworkInfo, backlogs: Backlogs) -> None:
         super().__init__(lm_head, info, backlogs, merges_catch_up=False)
         self.max_tokens = self._n_blocks = len(info.file.head_layers)
@@ -68,11 +66,7 @@ class SharedCacheHead(SteppingSource):
         self._newest_rows: dict[int, bytes] = {}  # by slot
 
     def draft(
-        self,
-        sequences: Sequence[SequenceView],
-        limit: int,
-        min_confidence: float = 0.0,
-        after: Sequence[int] = (),
+        self, sequences: Sequence[SequenceView], limit: int, min_confidence: float = 0.0
     ) -> list[Draft]:
         # A prefill exports no rows for this head, so a request's first round has no draft.
         if any(sequence.slot not in self._newest_rows for sequence in sequences):

@@ -1,6 +1,6 @@
 """Drafts of what the request's grammar forces, such as the keys of a schema and a tool's tags."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pyllmtp.draft.source import (
     AcceptancePrior,
@@ -24,14 +24,13 @@ class GrammarSource(DraftSource):
     def serves(self, request: RequestView) -> bool:
         return request.sampler.has_grammar
 
-    def draft(
-        self,
-        sequences: Sequence[SequenceView],
-        limit: int,
-        min_confidence: float = 0.0,
-        after: Sequence[int] = (),
-    ) -> list[Draft]:
-        return [_forced(sequence, list(after), limit) for sequence in sequences]
+    def propose(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
+        yield [_forced(sequence, [], limit) for sequence in sequences]
+
+    def propose_after(
+        self, sequence: SequenceView, draft: list[int], limit: int
+    ) -> Iterator[list[Draft]]:
+        yield [_forced(sequence, draft, limit)]
 
 
 def _forced(sequence: SequenceView, draft: list[int], limit: int) -> Draft:

@@ -17,7 +17,6 @@ class Head(SteppingSource):
     """
 
     name = "head"
-    continues_drafts = True
 
     def __init__(
         self, lm_head: DraftLMHead, info: NetworkInfo, backlogs: Backlogs, merges_catch_up: bool
@@ -32,20 +31,13 @@ class Head(SteppingSource):
         return ""  # version 1 of the session format names the head's arrays without one
 
     def draft(
-        self,
-        sequences: Sequence[SequenceView],
-        limit: int,
-        min_confidence: float = 0.0,
-        after: Sequence[int] = (),
+        self, sequences: Sequence[SequenceView], limit: int, min_confidence: float = 0.0
     ) -> list[Draft]:
-        max_left = self._room_in_first_step(len(sequences), len(after))
+        max_left = self._room_in_first_step(len(sequences))
         for sequence in sequences:
             self.catch_up(sequence, max_left)
         spans, rows = self._take_backlogs(sequences)
-        if after:  # the model has no rows for these yet, so its newest stands in for them
-            spans = [span._replace(tokens=[*span.tokens, *after]) for span in spans]
-            rows = rows.select([*range(len(rows)), *[len(rows) - 1] * len(after)])
-        return self._lm_head.draft(sequences, spans, rows, limit, min_confidence, len(after))
+        return self._lm_head.draft(sequences, spans, rows, limit, min_confidence)
 
     def save(self, slot: int) -> State:
         return self._backlogs.save(slot)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pyllmtp.draft.numbered_lines import unnumbered_blocks
 from pyllmtp.draft.source import AcceptancePrior, Draft, DraftSource, SequenceView, SourceSetup
 from pyllmtp.llama.hidden import HiddenRows
-from pyllmtp.llama.lookup import MAX_MATCH_LENGTH, Lookup, Match, index_bytes
+from pyllmtp.llama.lookup import MAX_MATCH_LENGTH, NO_MATCH, Lookup, Match, index_bytes
 from pyllmtp.llama.model import Model
 from pyllmtp.options import spec_types
 
@@ -28,7 +28,7 @@ class LookupSource(DraftSource):
     """Keeps an index for each slot. It outlives a request, so later ones can copy from it."""
 
     name = "lookup"
-    is_free = continues_drafts = True
+    is_free = True
     prior = MATCH_PRIOR
 
     def __init__(self, model: Model, n_slots: int) -> None:
@@ -38,13 +38,10 @@ class LookupSource(DraftSource):
         self._tokenize = lru_cache(_REMEMBERED_BLOCKS)(lambda t: model.tokenize(t, False, False))
 
     def draft(
-        self,
-        sequences: Sequence[SequenceView],
-        limit: int,
-        min_confidence: float = 0.0,
-        after: Sequence[int] = (),
+        self, sequences: Sequence[SequenceView], limit: int, min_confidence: float = 0.0
     ) -> list[Draft]:
-        return [draft_of(self._indexes[s.slot].find(limit, after)) for s in sequences]
+        matches = [self._indexes[sequence.slot].find(limit) for sequence in sequences]
+        return [] if matches == [NO_MATCH] else list(map(draft_of, matches))
 
     def begin(self, sequence: SequenceView) -> None:
         scope = sequence.request.cache_scope

@@ -88,6 +88,6 @@ class SteppingSource(NetworkSource):
         if self.context.model.placement.uses_devices:
             yield from check_head(self, self._lm_head, tokens, hidden)
 
-    def _room_in_first_step(self, n_sequences: int, n_drafted: int = 0) -> int:
-        """How many unseen tokens of each sequence fit in one batch, before `n_drafted` more."""
-        return max(1, min(MAX_MERGED_TOKENS, self.context.n_ubatch // n_sequences - n_drafted))
+    def _room_in_first_step(self, n_sequences: int) -> int:
+        """How many unseen tokens of each sequence fit in one batch."""
+        return max(1, min(MAX_MERGED_TOKENS, self.context.n_ubatch // n_sequences))

@@ -23,11 +23,7 @@ class PredictionSource(DraftSource):
         return bool(request.prediction)
 
     def draft(
-        self,
-        sequences: Sequence[SequenceView],
-        limit: int,
-        min_confidence: float = 0.0,
-        after: Sequence[int] = (),
+        self, sequences: Sequence[SequenceView], limit: int, min_confidence: float = 0.0
     ) -> list[Draft]:
         indexes = (self._indexes.get(sequence.slot) for sequence in sequences)
         return [draft_of(index.find(limit) if index else NO_MATCH) for index in indexes]

@@ -42,28 +42,22 @@ class SmallModel(SteppingSource):
         model = self.context.model
         self._window, self._is_recurrent = window, model.recurrent
         self._can_truncate = not model.recurrent and not model.sliding_window
-        self.continues_drafts = not model.recurrent
         self._cached: dict[int, _Cached] = defaultdict(_Cached)
 
     def draft(
-        self,
-        sequences: Sequence[SequenceView],
-        limit: int,
-        min_confidence: float = 0.0,
-        after: Sequence[int] = (),
+        self, sequences: Sequence[SequenceView], limit: int, min_confidence: float = 0.0
     ) -> list[Draft]:
         # llama.cpp gives a recurrent model one pass only if each sequence has as many tokens.
         is_even = self._is_recurrent and len(sequences) > 1
-        max_left = 1 if is_even else self._room_in_first_step(len(sequences), len(after))
+        max_left = 1 if is_even else self._room_in_first_step(len(sequences))
         for sequence in sequences:
             self.catch_up(sequence, max_left)
         spans = [self._take(sequence) for sequence in sequences]
         if self._is_recurrent:
             return self._draft_with_undo(sequences, spans, limit, min_confidence)
-        spans = [span._replace(tokens=[*span.tokens, *self._known(after)]) for span in spans]
-        drafts = self._lm_head.draft(sequences, spans, None, limit, min_confidence, len(after))
+        drafts = self._lm_head.draft(sequences, spans, None, limit, min_confidence)
         for sequence, draft in zip(sequences, drafts, strict=False):
-            self._cached[sequence.slot].drafted = [*after, *draft.tokens[:-1]]  # all that were fed
+            self._cached[sequence.slot].drafted = draft.tokens[:-1]  # all that were fed
         return drafts
 
     def begin(self, sequence: SequenceView) -> None:

@@ -87,6 +87,23 @@ class AcceptancePrior(NamedTuple):
     slope: float = 1.0
 
 
+def join_steps(
+    steps: Iterable[list[Draft]], limit: int, min_confidence: float = 0.0
+) -> list[Draft]:
+    """Take steps until a draft is full, or a step is empty or has too little confidence."""
+    drafts: list[Draft] = []
+    for step in steps:
+        drafts = drafts or [Draft([], []) for _ in step]
+        for draft, (tokens, confidences) in zip(drafts, step, strict=True):
+            draft.confidences.extend(confidences[: limit - len(draft.tokens)])
+            draft.tokens.extend(tokens[: limit - len(draft.tokens)])
+        newest = [part.confidences[-1] for part in step if part.tokens]
+        is_full = any(len(draft.tokens) == limit for draft in drafts)
+        if is_full or not newest or fmean(newest) < min_confidence:
+            break
+    return drafts
+
+
 class DraftSource:
     """Something that predicts the model's next tokens. A wrong prediction only costs time.
 
@@ -103,7 +120,7 @@ class DraftSource:
     # options `p_min` and, unless it drafts blocks, `n_max`.
     is_free = False
     tokens_per_step = 1  # more than 1 for a source that drafts a block in one forward pass
-    continues_drafts = False  # true if it can go on from another source's draft
+    continues_drafts = False  # true if it is free and defines `propose_after`
     is_in_checkpoints = True  # if false, its state is saved only with a whole conversation
 
     @property
@@ -117,37 +134,19 @@ class DraftSource:
     # Drafting
 
     def serves(self, request: RequestView) -> bool:
-        """If false, a free source is not asked for this request's drafts."""
+        """If false, a free source neither drafts nor observes in this request's rounds."""
         return True
 
     def draft(
-        self,
-        sequences: Sequence[SequenceView],
-        limit: int,
-        min_confidence: float = 0.0,
-        after: Sequence[int] = (),
+        self, sequences: Sequence[SequenceView], limit: int, min_confidence: float = 0.0
     ) -> list[Draft]:
         """A draft of at most `limit` tokens for each sequence, or an empty list if there is none.
 
-        It should stop after a step whose mean confidence is below `min_confidence`. `after` is
-        another source's draft for a single sequence, which this one is to follow.
+        It should stop after a step whose mean confidence is below `min_confidence`.
 
         By default it takes the steps of `propose`. Define it to run them all at once.
         """
-        drafts = [Draft([], []) for _ in sequences]
-        if after:
-            steps = self.propose_after(sequences[0], list(after), limit)
-        else:
-            steps = self.propose(sequences, limit)
-        for step in steps:
-            for draft, (tokens, confidences) in zip(drafts, step, strict=True):
-                draft.confidences.extend(confidences[: limit - len(draft.tokens)])
-                draft.tokens.extend(tokens[: limit - len(draft.tokens)])
-            newest = [part.confidences[-1] for part in step if part.tokens]
-            is_full = any(len(draft.tokens) == limit for draft in drafts)
-            if is_full or not newest or fmean(newest) < min_confidence:
-                break
-        return drafts
+        return join_steps(self.propose(sequences, limit), limit, min_confidence)
 
     def propose(self, sequences: Sequence[SequenceView], limit: int) -> Iterator[list[Draft]]:
         """Draft what follows each sequence's newest token, a step at a time.
@@ -160,10 +159,7 @@ class DraftSource:
     def propose_after(
         self, sequence: SequenceView, draft: list[int], limit: int
     ) -> Iterator[list[Draft]]:
-        """As `propose`, but go on from the end of another source's draft.
-
-        A source that is not free is asked only if it has not drafted in this round.
-        """
+        """As `propose`, but go on from the end of the draft of a source that is not free."""
         return iter(())
 
     # Following the text. Hidden rows are valid only during the call.

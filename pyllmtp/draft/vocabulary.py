@@ -70,7 +70,7 @@ class DraftVocabulary:
 
     def follow(self, new_tokens: Sequence[int]) -> None:
         """Add what the model generated, and count the tokens that the head could not draft."""
-        misses = self.learn(new_tokens)
+        misses = self.learn(new_tokens) if max(new_tokens) >= self._rows.common else 0
         self._miss_rate += _MISS_RATE_WEIGHT * (misses - len(new_tokens) * self._miss_rate)
         threshold = self._tolerance * (_HYSTERESIS if self.too_narrow else 1)
         self.too_narrow = self._miss_rate > threshold

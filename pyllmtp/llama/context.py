@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pyllmtp.errors import DecodeError, ModelLoadError
 from pyllmtp.llama.context_params import context_params
 from pyllmtp.llama.hidden import HiddenRows
-from pyllmtp.llama.logits import BestLogits, Logits
+from pyllmtp.llama.logits import Logits
 from pyllmtp.llama.model import Model
 from pyllmtp.llama.native import (
     Floats,
@@ -21,7 +21,6 @@ from pyllmtp.llama.native import (
     flush_log,
     lib,
     report,
-    view,
 )
 from pyllmtp.options import MAX_DEPTH, EngineOptions
 
@@ -89,6 +88,7 @@ class Context(Resource):
         self._outputs = self.n_decodes = 0
         self._adapter_scales: Sequence[float] = ()
         self._exported_layers: Sequence[int] = ()
+        self._fetched: dict[int, Floats] = {}  # the whole rows of the last verify that were read
         self._verified = ffi.new("struct mtp_outputs *")
 
     @classmethod
@@ -162,7 +162,7 @@ class Context(Resource):
         self._outputs = len(features)
         return self.hidden_rows(len(features)).part(0, len(features))
 
-    def verify(self, spans: Sequence[Span]) -> tuple[Floats | list[Logits], HiddenRows]:
+    def verify(self, spans: Sequence[Span]) -> tuple[Logits, HiddenRows]:
         """Run a batch whose tokens are all outputs, and wait for their logits and hidden rows."""
         (layout, tokens), out, model = flatten(spans), self._verified, self.model
         self._outputs = n_rows = len(tokens)
@@ -171,17 +171,16 @@ class Context(Resource):
         if not lib.mtp_verify(self.handle, layout, len(layout), tokens, only_best, out):
             self.raise_failure("llama.cpp could not decode")
         layers = self._layer_inputs(n_rows) if self._exported_layers else ()
-        model.placement.check_devices()
+        if model.placement.devices:
+            model.placement.check_devices()
         data = (
             b"" if self.exports == "nothing" else ffi.buffer(out.hidden, 4 * n_rows * model.n_embd)
         )
         hidden = HiddenRows(data, model.n_embd, layers)
-        if not (n := out.n_best):
-            return view(out.logits, n_rows, model.n_vocab), hidden
-        return [
-            BestLogits(out.tokens + i * n, out.logits + i * n, n, partial(self._fetch_logits, i))
-            for i in range(n_rows)
-        ], hidden
+        if not out.n_best:
+            return Logits(out.logits, n_rows, model.n_vocab), hidden
+        self._fetched = {}
+        return Logits(out.logits, n_rows, out.n_best, out.tokens, self._fetch_logits), hidden
 
     def raise_failure(self, what: str) -> NoReturn:
         """Call this when a pass has failed."""
@@ -195,11 +194,6 @@ class Context(Resource):
     def wait(self) -> None:
         lib.llama_synchronize(self.llama)
         self.model.placement.check_devices()
-
-    def logits(self) -> Floats:
-        logits = lib.llama_get_logits(self.llama)
-        self.model.placement.check_devices()
-        return view(logits, self._outputs, self.model.n_vocab)
 
     def hidden_rows(self, n_tokens: int, with_outputs: bool = True) -> HiddenRows:
         """The exported rows of the last batch, which had `n_tokens` tokens."""
@@ -270,7 +264,9 @@ class Context(Resource):
         check(done, DecodeError, "llama.cpp could not restore a saved state")
 
     def _fetch_logits(self, row: int) -> Floats:
-        logits = np.empty(self.model.n_vocab, np.float32)
+        if row in self._fetched:
+            return self._fetched[row]
+        logits = self._fetched[row] = np.empty(self.model.n_vocab, np.float32)
         done = lib.mtp_fetch_logits(self.handle, row, ffi.from_buffer("float[]", logits))
         self.model.placement.check_devices()
         check(done, DecodeError, "Could not read logits from the device")

@@ -9,7 +9,7 @@ from pyllmtp.errors import DecodeError
 from pyllmtp.llama.context import Context, Span
 from pyllmtp.llama.context_params import MAX_DRAFT_TOKENS
 from pyllmtp.llama.hidden import HiddenRows
-from pyllmtp.llama.logits import BestLogits, Logits, all_logits
+from pyllmtp.llama.logits import Logits
 
 _SPARE_BYTES = 64 << 20  # must remain on a device after the states that are saved there
 _FURTHER_ON = 500  # at 512 cells llama.cpp widens its view of the cache, and attention may split
@@ -48,7 +48,7 @@ def gives_the_same_bits_at_every_width(context: Context) -> bool:
             context.decode([Span(0, first, tokens[first:start][:n_batch], 0)])
         for width in widths:
             rows, _ = context.verify([Span(0, start, tokens[start : start + width], width)])
-            yield from [all_logits(row).tobytes() for row in rows]
+            yield from [row.tobytes() for row in rows]
             start += width
 
     def agree(start: int) -> bool:
@@ -58,22 +58,21 @@ def gives_the_same_bits_at_every_width(context: Context) -> bool:
     return all(agree(start) for start in (0, _FURTHER_ON) if start + widest <= context.slot_cells)
 
 
-def verify_afresh(context: Context, tokens: list[int]) -> tuple[list[Logits], HiddenRows]:
+def verify_afresh(context: Context, tokens: list[int]) -> tuple[Logits, HiddenRows]:
     context.remove(0, 0)
     logits, hidden = context.verify([Span(0, 0, tokens, len(tokens))])
-    return list(logits), hidden.part(0, len(hidden))
+    return logits, hidden.part(0, len(hidden))
 
 
 def keep_logits_on_device(context: Context, tokens: list[int]) -> Iterator[str]:
     rows, expected_hidden = verify_afresh(context, tokens)
-    expected_rows = np.array(rows)
+    expected_rows = np.array([*rows])
 
     def agrees() -> bool:
         rows, hidden = verify_afresh(context, tokens)
         return _close(hidden.to_array(), expected_hidden.to_array()) and all(
-            _close(row.all, expected) and _holds_the_best(row)
-            for row, expected in zip(rows, expected_rows, strict=True)
-            if isinstance(row, BestLogits)
+            _close(rows[i], expected) and (not rows.tokens or _holds_the_best(rows, i))
+            for i, expected in enumerate(expected_rows)
         )
 
     context.logits_stay_on_device = True
@@ -82,12 +81,13 @@ def keep_logits_on_device(context: Context, tokens: list[int]) -> Iterator[str]:
         yield f"The device cannot pick the model's best logits, so all are read from it. {reason}"
 
 
-def _holds_the_best(row: BestLogits) -> bool:
-    tokens, logits = list(row.tokens[0 : row.count]), list(row.logits[0 : row.count])
-    if len(set(tokens) & set(range(len(row.all)))) != row.count:
+def _holds_the_best(rows: Logits, index: int) -> bool:
+    (values, names, count), whole = rows.pointers(index), rows[index]
+    tokens, logits = list(names[0:count]), list(values[0:count])
+    if len(set(tokens) & set(range(len(whole)))) != count:
         return False
-    best = np.sort(row.all)[-row.count :]
-    return np.array_equal(row.all[tokens], logits) and np.array_equal(sorted(logits), best)
+    best = np.sort(whole)[-count:]
+    return np.array_equal(whole[tokens], logits) and np.array_equal(sorted(logits), best)
 
 
 def _close(got: np.ndarray, expected: np.ndarray) -> bool:

@@ -68,7 +68,8 @@ class LMHead(Resource):
         inputs = layout, len(layout), tokens, rows, [each.handle for each in samplers], positions
         if not (count := lib.mtp_lm_head_draft(self.handle, *inputs, [steps], drafts)):
             context.raise_failure("Could not draft")
-        context.model.placement.check_devices()
+        if context.model.placement.devices:
+            context.model.placement.check_devices()
         context.n_decodes += count
         return [
             (ffi.unpack(draft.tokens, count), ffi.unpack(draft.confidences, count))

@@ -1,27 +1,55 @@
-"""The logits of one position: all of them, or only the best while the rest are on a device."""
+"""A pass's logits: all of them, or each row's best while the rest are on a device."""
 
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
-from pyllmtp.llama.native import Floats
-
-
-class BestLogits:
-    """Valid until the context's next forward pass."""
-
-    def __init__(self, tokens: Any, logits: Any, count: int, fetch: Callable[[], Floats]) -> None:
-        self.tokens, self.logits, self.count = tokens, logits, count  # native arrays, in no order
-        self._fetch = fetch
-
-    @cached_property
-    def all(self) -> Floats:
-        """The whole row, which costs a read from the device."""
-        return self._fetch()
+from pyllmtp.llama.native import Floats, ffi, view
 
 
-Logits: TypeAlias = Floats | BestLogits
+class Logits:
+    """A row for each output, valid until the context's next forward pass.
 
+    A round only hands native pointers to the sampler, since NumPy is slow just after a pass.
+    """
 
-def all_logits(logits: Logits) -> Floats:
-    return logits.all if isinstance(logits, BestLogits) else logits
+    __slots__ = ("_fetch", "_n_rows", "tokens", "values", "width")
+
+    def __init__(
+        self,
+        values: Any,
+        n_rows: int,
+        width: int,
+        tokens: Any = ffi.NULL,
+        fetch: Callable[[int], Floats] | None = None,
+    ) -> None:
+        """If the rows hold only the best, `tokens` names those, and `fetch` reads a row whole."""
+        self.values, self._n_rows, self.width = values, n_rows, width
+        self.tokens, self._fetch = tokens, fetch
+
+    @classmethod
+    def of(cls, row: Floats) -> Self:
+        return cls(ffi.from_buffer("float[]", row), 1, len(row))
+
+    def __len__(self) -> int:
+        return self._n_rows
+
+    def __getitem__(self, row: int) -> Floats:
+        """The whole row, which may cost a read from the device."""
+        if self._fetch:
+            return self._fetch(row)
+        whole: Floats = view(self.values, self._n_rows, self.width)[row]
+        return whole
+
+    def __iter__(self) -> Iterator[Floats]:
+        return map(self.__getitem__, range(self._n_rows))
+
+    def pointers(self, row: int) -> tuple[Any, Any, int]:
+        """A row as the native sampler takes it: its logits, their tokens and their number."""
+        offset = row * self.width
+        return self.values + offset, self.tokens and self.tokens + offset, self.width
+
+    def part(self, start: int, stop: int) -> "Logits":
+        (values, tokens, width), fetch = self.pointers(start), self._fetch
+        return Logits(
+            values, stop - start, width, tokens, (lambda i: fetch(start + i)) if fetch else None
+        )

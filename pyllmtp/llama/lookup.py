@@ -41,9 +41,9 @@ class Lookup(Resource):
         """The sequence has gained these tokens."""
         lib.mtp_lookup_follow(self.handle, tokens, len(tokens), add)
 
-    def find(self, limit: int, after: Sequence[int] = ()) -> Match:
-        """What is likely to follow the sequence, if the tokens `after` are appended to it."""
+    def find(self, limit: int) -> Match:
+        """What is likely to follow the sequence."""
         tokens, evidence = self._found
         limit = min(limit, MAX_DRAFT_TOKENS)
-        count = lib.mtp_lookup_find(self.handle, after, len(after), tokens, evidence, limit)
+        count = lib.mtp_lookup_find(self.handle, tokens, evidence, limit)
         return Match(ffi.unpack(tokens, count), ffi.unpack(evidence, count)) if count else NO_MATCH

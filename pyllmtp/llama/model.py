@@ -2,10 +2,11 @@
 
 import functools
 import os
+from array import array
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyllmtp.errors import InvalidOptionError, ModelLoadError
 from pyllmtp.llama.cores import usable_threads
@@ -14,6 +15,12 @@ from pyllmtp.llama.placement import Placement
 from pyllmtp.options import EngineOptions
 
 Metadata = str | bool | int | float
+
+
+class _Pieces(NamedTuple):
+    text: bytes
+    offsets: Sequence[int]
+    ends_turn: Sequence[int]
 
 
 class Model(Resource):
@@ -64,6 +71,7 @@ class Model(Resource):
 
         llama = lib.mtp_model_llama(handle)
         self._vocab = lib.llama_model_get_vocab(llama)
+        self._pieces: dict[bool, _Pieces] = {}  # with control tokens spelled out, and without
         self.n_vocab: int = lib.llama_vocab_n_tokens(self._vocab)
         begins = lib.llama_vocab_get_add_bos(self._vocab)
         self.start: list[int] = [lib.llama_vocab_bos(self._vocab)] if begins else []
@@ -109,22 +117,26 @@ class Model(Resource):
         return list(ffi.unpack(check(tokens, InvalidOptionError, "Could not tokenize"), count[0]))
 
     def detokenize(self, tokens: list[int], special: bool) -> str:
-        return self._bytes(lib.mtp_detokenize, tokens, len(tokens), special).decode(
-            errors="replace"
-        )
+        size = ffi.new("size_t *")
+        text = lib.mtp_detokenize(self.handle, tokens, len(tokens), special, size)
+        data: bytes = ffi.unpack(check(text, InvalidOptionError, "Could not detokenize"), size[0])
+        return data.decode(errors="replace")
 
     def piece(self, token: int, special: bool) -> bytes:
-        return self._bytes(lib.mtp_piece, token, special)
+        text, offsets, _ = self._pieces.get(special) or self._read_pieces(special)
+        return text[offsets[token] : offsets[token + 1]]
 
     def ends_turn(self, token: int) -> bool:
-        return bool(lib.llama_vocab_is_eog(self._vocab, token))
+        return bool((self._pieces.get(False) or self._read_pieces(False)).ends_turn[token])
 
-    def _bytes(self, call: Any, *arguments: object) -> bytes:
-        size = ffi.new("size_t *")
-        text = check(
-            call(self.handle, *arguments, size), InvalidOptionError, "Could not detokenize"
-        )
-        return bytes(ffi.unpack(text, size[0]))
+    def _read_pieces(self, special: bool) -> _Pieces:
+        """Once for all tokens, which spares each round two native calls for each of its own."""
+        offsets, ends_turn = array("I", bytes(4 * self.n_vocab + 4)), bytearray(self.n_vocab)
+        arrays = ffi.from_buffer("uint32_t[]", offsets), ffi.from_buffer("bool[]", ends_turn)
+        text = lib.mtp_all_pieces(self.handle, special, *arrays)
+        check(text, InvalidOptionError, "Could not read the vocabulary")
+        self._pieces[special] = _Pieces(ffi.unpack(text, offsets[-1]), offsets, ends_turn)
+        return self._pieces[special]
 
 
 def _overrides(values: Mapping[str, Metadata]) -> Any:

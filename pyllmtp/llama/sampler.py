@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Protocol, TypedDict
 
 from pyllmtp.errors import DecodeError, InvalidOptionError, UnsatisfiableError
-from pyllmtp.llama.logits import BestLogits, Logits
+from pyllmtp.llama.logits import Logits
 from pyllmtp.llama.model import Model
-from pyllmtp.llama.native import Resource, check, failure, ffi, lib, to_json
+from pyllmtp.llama.native import Floats, Resource, check, failure, ffi, lib, to_json
 from pyllmtp.llama.sampler_chain import make_chain
 from pyllmtp.options import RequestOptions, resolve
 from pyllmtp.results import TokenLogprob
@@ -70,26 +70,20 @@ class Sampler(Resource):
             remedy = "A grammar is GBNF with a rule named root."
             check(done, InvalidOptionError, "The grammar or schema is not valid", remedy)
 
-    def sample(self, logits: Logits, position: int) -> int:
+    def sample(self, logits: Logits | Floats, position: int, row: int = 0) -> int:
         """Sample the token at `position`. It then counts toward penalties and the grammar."""
-        if isinstance(logits, BestLogits):
-            token: int = lib.mtp_sampler_sample_best(
-                self.handle, logits.logits, logits.tokens, logits.count, position
-            )
-            if token == lib.MTP_NEEDS_ALL_LOGITS:
-                return self.sample(logits.all, position)
-        else:
-            token = lib.mtp_sampler_sample(
-                self.handle, ffi.from_buffer("float[]", logits), position
-            )
+        rows = logits if isinstance(logits, Logits) else Logits.of(logits)
+        token: int = lib.mtp_sampler_sample(self.handle, *rows.pointers(row), position)
+        if token >= 0:
+            return token
+        if token == lib.MTP_NEEDS_ALL_LOGITS:
+            return self.sample(rows[row], position)
         if token == lib.MTP_BAD_LOGITS:
             raise DecodeError(
                 f"The model's logits are not numbers, or are all equal. {self._model_path} is "
                 "probably damaged, or was only partly downloaded. Download it again."
             )
-        if token < 0:
-            raise failure(UnsatisfiableError, "No token could be drawn")
-        return token
+        raise failure(UnsatisfiableError, "No token could be drawn")
 
     def allows(self, tokens: list[int]) -> bool:
         """Whether the rules would take these next."""
@@ -109,16 +103,15 @@ class Sampler(Resource):
         count = lib.mtp_sampler_logprobs(self.handle, token, tokens, scores, size)
         return TokenLogprob(token, scores[0], {tokens[i]: scores[i] for i in range(1, count)})
 
-    def sample_draft(self, logits: Logits, position: int) -> DraftToken:
+    def sample_draft(self, logits: Logits | Floats, position: int, row: int = 0) -> DraftToken:
         """What `sample` would give for a draft model's logits. It does not change later samples.
 
         Calls at consecutive positions make one draft, which keeps to the grammar.
         """
-        if isinstance(logits, BestLogits):
-            arrays = logits.logits, logits.tokens, logits.count
-        else:
-            arrays = ffi.from_buffer("float[]", logits), ffi.NULL, len(logits)
-        drafted: DraftToken = lib.mtp_sampler_sample_draft(self.handle, *arrays, position)
+        rows = logits if isinstance(logits, Logits) else Logits.of(logits)
+        drafted: DraftToken = lib.mtp_sampler_sample_draft(
+            self.handle, *rows.pointers(row), position
+        )
         return drafted
 
     def sample_draft_among(
@@ -128,10 +121,6 @@ class Sampler(Resource):
             self.handle, scores, tokens, len(tokens), position
         )
         return drafted
-
-    def follow_draft(self, draft: list[int], position: int) -> None:
-        """The next `sample_draft` will come after these tokens, which start at `position`."""
-        lib.mtp_sampler_follow_draft(self.handle, draft, len(draft), position)
 
     def forced_tokens(self, after: list[int]) -> list[int]:
         """The likely tokens of the text that the grammar forces, after these draft tokens."""

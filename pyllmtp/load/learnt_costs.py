@@ -19,16 +19,15 @@ def restore_learnt(path: Path, planner: Planner) -> None:
         return
     state = _from_version_1(state) if version == 1 else state
     planner.cost_states = {(size, doublings): costs for size, doublings, costs in state["costs"]}
-    for models, weights in zip(planner.acceptance, state["acceptance"], strict=True):
-        for model, (bias, slope) in zip(models, weights, strict=True):
-            model.bias, model.slope = bias, slope
+    for model, (bias, slope) in zip(planner.acceptance, state["acceptance"], strict=True):
+        model.bias, model.slope = bias, slope
 
 
 def save_learnt(path: Path, planner: Planner) -> None:
     if not planner.cost_states:
         return
     costs = [[*bucket, state] for bucket, state in planner.cost_states.items()]
-    acceptance = [[(model.bias, model.slope) for model in pair] for pair in planner.acceptance]
+    acceptance = [(model.bias, model.slope) for model in planner.acceptance]
     write_state(path, FORMAT, VERSION, {"costs": costs, "acceptance": acceptance})
     with suppress(OSError):
         for old in sorted(path.parent.glob("*.json"), key=os.path.getmtime)[:-_MAX_FILES]:
@@ -46,5 +45,5 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
             wait, step = queued if any(queued) else stepwise if any(stepwise) else (0, plain / 10)
             entries += [log((wait + step) / plain), log((wait + 4 * step) / (wait + step), 4)]
         costs.append([size, doublings, entries])
-    acceptance = [[model[:2] for model in source["acceptance"]] for source in state["sources"]]
+    acceptance = [source["acceptance"][0][:2] for source in state["sources"]]
     return {"costs": costs, "acceptance": acceptance}

@@ -44,8 +44,8 @@ def timed_request(work, repetition):
     }
 
 
-@pytest.mark.parametrize("shape", ["tiny", "0.8b"])
-def test_pythons_own_time(benchmark, monkeypatch, shape):
+@pytest.mark.parametrize(("shape", "target"), [("tiny", 250), ("0.8b", 400)])
+def test_pythons_own_time(benchmark, monkeypatch, shape, target):
     """A large model evicts the interpreter from the CPU's caches at every pass."""
     work = Work(synthetic(shape), 128)
     with work.ours() as ours:
@@ -53,7 +53,7 @@ def test_pythons_own_time(benchmark, monkeypatch, shape):
         times = interleaved(
             benchmark, microseconds=lambda repetition: timer(**timed_request(work, repetition))
         )
-    assert statistics.median(times["microseconds"]) < 300
+    assert statistics.median(times["microseconds"]) <= target
 
 
 @pytest.mark.parametrize("streamed", [True, False], ids=["stream", "generate"])

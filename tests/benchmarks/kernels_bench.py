@@ -121,8 +121,8 @@ def losses(path, kernels):
             tokens = engine.tokenize(" ".join(topics[topic].split()))[: length + 1]
             context.remove(0, 0)
             for start in range(0, length, batch):
-                context.decode([Span(0, start, tokens[start : start + batch], batch)])
-                logits = np.float64(context.logits())
+                rows, _ = context.verify([Span(0, start, tokens[start : start + batch], batch)])
+                logits = np.float64([*rows])
                 chosen = logits[np.arange(batch), tokens[start + 1 : start + batch + 1]]
                 found.extend(np.logaddexp.reduce(logits, axis=1) - chosen)
     return np.array(found)

@@ -49,4 +49,4 @@ def test_speed_against_another_version(benchmark, tmp_path, shape, quant):
     with ExitStack() as stack:
         decode = interleaved(benchmark, 9, **{name: start(name) for name in pythons})
     speeds = {"decode": decode, "prefill": prefill}
-    assert min(ratio(benchmark, n, s["ours"], s["other"]) for n, s in speeds.items()) >= 0.97
+    assert min(ratio(benchmark, n, s["ours"], s["other"]) for n, s in speeds.items()) >= 0.98

@@ -34,8 +34,8 @@ class Bytes:
     def ends_turn(self, token):
         return token == END
 
-    def sample(self, logits, position):
-        return int(logits.argmax())
+    def sample(self, logits, position, row):
+        return int(logits[row].argmax())
 
 
 class FakeSlots:

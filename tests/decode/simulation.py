@@ -156,14 +156,14 @@ class Machine:
         self.spend(self.backend.verify(length) + sum(map(mul, changes, self.backend.after_change)))
         self.lengths.append(length)
         self.start = len(sequences[0].tokens)
-        return [([None] * (length + 1), self)]
+        return [(None, self)]
 
     def roll_back(self, sequence):
         n_accepted, backend = len(sequence.tokens) - self.start - 1, self.backend
         if max(LIMIT, n_accepted) < self.lengths[-1]:
             self.spend(backend.restore + replace(backend, save=0).verify(n_accepted))
 
-    def sample(self, logits, position):
+    def sample(self, logits, position, row):
         return RIGHT
 
     def push(self, token):

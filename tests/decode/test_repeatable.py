@@ -31,7 +31,8 @@ def passes(monkeypatch, tmp_path):
     def verify(target, sequences, drafts, real=ModelTarget.verify):
         ((logits, _),) = outputs = real(target, sequences, drafts)
         widths.append(len(logits))
-        logits[:, len(logits) % 5 :: 5] += 0.5  # far more than rounding, so that the text shows it
+        for row in logits:
+            row[len(logits) % 5 :: 5] += 0.5  # far more than rounding, so that the text shows it
         return outputs
 
     def prefill(target, sequence, max_tokens, real=ModelTarget.prefill):
@@ -112,7 +113,7 @@ def test_widths_are_compared_at_the_start_and_where_the_caches_view_grows(monkey
     def verify(context, spans, real=Context.verify):
         logits, hidden = real(context, spans)
         if spans[0].start + len(logits) > 512:
-            logits[:, 7] = np.nextafter(logits[:, 7], np.float32(np.inf))
+            logits[0][7] = np.nextafter(logits[0][7], np.float32(np.inf))
         return logits, hidden
 
     with load(kernels="stock") as stock, load() as ours:

@@ -16,7 +16,7 @@ def wrong_best_logits(patch):
     def verify(context, spans, real=Context.verify):
         rows, hidden = real(context, spans)
         if context.logits_stay_on_device:
-            rows[-1].tokens[0] += 1
+            rows.tokens[0] += 1
         return rows, hidden
 
     patch(Context, "verify", verify)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pyllmtp import InvalidOptionError
+from pyllmtp import Completion, InvalidOptionError
 from pyllmtp.chat.call_formats import answer_grammar
 from pyllmtp.decode.target import ModelTarget
 from pyllmtp.draft.numbered_lines import unnumbered_blocks
@@ -109,8 +109,6 @@ def test_a_heads_guesses_obey_the_grammar(tiny):
             name,
             colon,
         ]
-    sampler.follow_draft([name], 1)
-    assert sampler.sample_draft(logits, 2).token == colon
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -132,17 +130,17 @@ def test_a_tool_calls_tags_are_drafted(gpu_costs, writes, family):
 
 
 @needs_our_kernels
-def test_the_head_goes_on_from_forced_text_and_the_text_stays_the_same(gpu_costs):
+def test_forced_text_goes_on_from_the_heads_draft_and_the_text_stays_the_same(gpu_costs):
     request = {"json_schema": PERSON, "temperature": 0.5, "seed": 2, "max_tokens": 80}
     request["cache_prompt"] = False  # or lookup would copy the first answer
     question = [user("Describe a person in JSON.")]
     with load("demo") as engine:
         plain = engine.chat(question, n_max=0, **request)
-        head, continued = engine._loaded.resources.draft_sources[0], []
-        head.draft = lambda *a, real=head.draft: continued.extend(a[-1]) or real(*a)
-        drafted = engine.chat(question, **request)
+        chunks = list(engine.stream_chat(question, **request))
+    drafted = Completion.of(chunks)
     assert drafted.token_ids == plain.token_ids
-    assert continued and drafted.stats.accepted_by_source["grammar"] > 5
+    assert any({"head", "grammar"} <= {*chunk.sources} for chunk in chunks)
+    assert drafted.stats.accepted_by_source["grammar"] > 5
 
 
 def edited(code):

@@ -75,12 +75,6 @@ def test_a_copy_keeps_to_its_place_through_repeated_text():
     assert lookup.find(1).continuation == [41]
 
 
-def test_it_can_go_on_from_a_draft_and_is_left_unchanged():
-    lookup = index(range(100, 200), [5, 6])
-    assert lookup.find(2, after=[150, 151, 152]) == ([153, 154], [3, 4])
-    assert lookup.find(2) == NO_MATCH
-
-
 def test_a_model_with_no_head_drafts_from_its_earlier_output():
     with load("headless", adaptive=False) as engine:
         first, again = (engine.generate("Hello", max_tokens=60, temperature=0) for _ in range(2))

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from pyllmtp.llama.logits import BestLogits
+from pyllmtp.llama.logits import Logits
 from pyllmtp.llama.model import Model
 from pyllmtp.llama.native import ffi
 from pyllmtp.llama.placement import Placement
@@ -116,7 +116,7 @@ def test_the_best_logits_give_the_same_draw_as_all(model, seed):
         logits[:60] += 4
         tokens = rng.permutation(np.argpartition(-logits, 128)[:128]).astype(np.int32)
         arrays = ffi.from_buffer("int32_t[]", tokens), ffi.from_buffer("float[]", logits[tokens])
-        best = BestLogits(*arrays, 128, lambda row=logits: fetches.append(1) or row)
+        best = Logits(arrays[1], 1, 128, arrays[0], lambda _, row=logits: fetches.append(1) or row)
         assert from_best.sample(best, position) == from_all.sample(logits, position)
     if can_lift or (request["temperature"] and request["top_k"] == 200):
         assert len(fetches) == 30

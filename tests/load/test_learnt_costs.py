@@ -37,7 +37,7 @@ def test_the_next_run_starts_from_them(folder, restores):
     saved = json.loads(file.read_text())
     with load() as engine:
         assert [[1, 0, restores[0].cost_states[1, 0]]] == saved["state"]["costs"]
-        assert restores[0].acceptance[0][0].bias == saved["state"]["acceptance"][0][0][0]
+        assert restores[0].acceptance[0].bias == saved["state"]["acceptance"][0][0]
         assert engine.generate(PROMPT, max_tokens=60).stats.completion_tokens == 60
     assert saved["version"] == 2 and json.loads(file.read_text()) != saved
 
@@ -50,7 +50,7 @@ def test_those_of_version_1_are_carried_over(folder, restores):
     with load() as engine:
         (planner,), sources = restores, engine._loaded.resources.draft_sources
         costs = CostModel(sources, 4, planner.cost_states[1, 0]).costs(is_exploring=False)
-        assert [planner.acceptance[0][0].bias] == old["sources"][0]["acceptance"][0][:1]
+        assert [planner.acceptance[0].bias] == old["sources"][0]["acceptance"][0][:1]
         assert engine.generate(PROMPT, max_tokens=60).stats.accepted
     logs, (_, step) = old["buckets"][0][1]["mean"], old["sources"][0]["steps"][0]
     assert costs.verify[3] == pytest.approx(math.exp(logs[3] - logs[0]))

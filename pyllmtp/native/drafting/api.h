@@ -57,10 +57,10 @@ void mtp_lookup_add(struct mtp_lookup *lookup, const int32_t *tokens, size_t cou
                     bool comes_next);
 // The sequence has gained these tokens. With `add`, they are indexed too.
 void mtp_lookup_follow(struct mtp_lookup *lookup, const int32_t *tokens, size_t count, bool add);
-// Writes what is likely to follow the sequence and then `draft`, and returns its length. Each
+// Writes what is likely to follow the sequence, and returns its length. Each
 // token's evidence is the length of the match before it, or what an edited copy counts as.
-int32_t mtp_lookup_find(struct mtp_lookup *lookup, const int32_t *draft, size_t draft_count,
-                        int32_t *tokens, int32_t *evidence, int32_t limit);
+int32_t mtp_lookup_find(struct mtp_lookup *lookup, int32_t *tokens, int32_t *evidence,
+                        int32_t limit);
 
 #ifdef __cplusplus
 }

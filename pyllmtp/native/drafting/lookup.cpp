@@ -150,19 +150,13 @@ void mtp_lookup_follow(mtp_lookup *l, const int32_t *tokens, size_t count, bool 
     l->is_own_text = add;
 }
 
-int32_t mtp_lookup_find(mtp_lookup *l, const int32_t *draft, size_t draft_count, int32_t *tokens,
-                        int32_t *evidence, int32_t limit) {
+int32_t mtp_lookup_find(mtp_lookup *l, int32_t *tokens, int32_t *evidence, int32_t limit) {
     l->locate(l->follower);
-    Follower ahead = l->follower;
-    for (size_t i = 0; i < draft_count; i++) l->follow(ahead, draft[i]);
-    if (draft_count) l->locate(ahead);
-
-    Place place = ahead.place;
+    Place place = l->follower.place;
     if (!place.index) return 0;
     // If the continuation runs into the present, the text is a loop, so repeat it.
     const uint32_t start = place.index, n_left = l->size - start;
-    const int32_t count =
-        l->is_own_text && !draft_count ? limit : std::min<uint32_t>(limit, n_left);
+    const int32_t count = l->is_own_text ? limit : std::min<uint32_t>(limit, n_left);
     for (int32_t i = 0; i < count; i++, place.advance())
         tokens[i] = l->at(start + i % n_left), evidence[i] = place.evidence;
     return count;

@@ -32,24 +32,18 @@ bool mtp_sampler_constrain(struct mtp_sampler *sampler, struct mtp_model *model,
 bool mtp_sampler_allows(struct mtp_sampler *sampler, const int32_t *tokens, size_t count);
 bool mtp_sampler_advance(struct mtp_sampler *sampler, const int32_t *tokens, size_t count,
                          bool then_wait);
-enum { MTP_BAD_LOGITS = -3 }; // they are all equal, or one is not a number
-int32_t mtp_sampler_sample(struct mtp_sampler *sampler, const float *logits, int32_t position);
-// The same token from only the `count` best logits, or MTP_NEEDS_ALL_LOGITS if the rest could
-// matter.
-enum { MTP_NEEDS_ALL_LOGITS = -2 };
-int32_t mtp_sampler_sample_best(struct mtp_sampler *sampler, const float *logits,
-                                const int32_t *tokens, size_t count, int32_t position);
+enum { MTP_BAD_LOGITS = -3 };       // they are all equal, or one is not a number
+enum { MTP_NEEDS_ALL_LOGITS = -2 }; // only the best were given, and the rest could matter
+// `tokens` names the token of each logit, or is null when they are the whole vocabulary's.
+int32_t mtp_sampler_sample(struct mtp_sampler *sampler, const float *logits, const int32_t *tokens,
+                           size_t count, int32_t position);
 // The likeliest tokens that the chain left for the last sample, and their log-probabilities.
 // Writes `token`'s own first, and returns how many entries it wrote.
 size_t mtp_sampler_logprobs(struct mtp_sampler *sampler, int32_t token, int32_t *tokens,
                             float *logprobs, size_t limit);
-// `tokens` names the token of each logit, or is null when they are the whole vocabulary's.
 struct mtp_draft_token mtp_sampler_sample_draft(struct mtp_sampler *sampler, const float *logits,
                                                 const int32_t *tokens, size_t count,
                                                 int32_t position);
-// The next draft token will follow `draft`, which another source made and starts at `position`.
-void mtp_sampler_follow_draft(struct mtp_sampler *sampler, const int32_t *draft, size_t count,
-                              int32_t position);
 // What the grammar forces after `draft`. The result is valid until this thread calls again.
 const int32_t *mtp_sampler_forced_tokens(struct mtp_sampler *sampler, const int32_t *draft,
                                          size_t draft_count, size_t *count);

@@ -249,8 +249,14 @@ bool mtp_sampler_advance(mtp_sampler *sampler, const int32_t *tokens, size_t cou
     });
 }
 
-int32_t mtp_sampler_sample(mtp_sampler *sampler, const float *logits, int32_t position) {
-    return guarded(-1, [&] {
+int32_t mtp_sampler_sample(mtp_sampler *sampler, const float *logits, const int32_t *tokens,
+                           size_t count, int32_t position) {
+    return guarded(-1, [&]() -> int32_t {
+        if (tokens) {
+            if (!sampler->gather_from_best(logits, tokens, count)) return MTP_NEEDS_ALL_LOGITS;
+            const llama_token token = sampler->constrained(sampler->choose(position));
+            return token == LLAMA_TOKEN_NULL ? MTP_NEEDS_ALL_LOGITS : sampler->commit(token);
+        }
         const llama_token token = sampler->sample(logits, position);
         require(token != LLAMA_TOKEN_NULL,
                 "logit_bias bans every token that could follow, or the grammar allows none");
@@ -273,15 +279,6 @@ size_t mtp_sampler_logprobs(mtp_sampler *sampler, int32_t token, int32_t *tokens
     return count;
 }
 
-int32_t mtp_sampler_sample_best(mtp_sampler *sampler, const float *logits, const int32_t *tokens,
-                                size_t count, int32_t position) {
-    return guarded(-1, [&]() -> int32_t {
-        if (!sampler->gather_from_best(logits, tokens, count)) return MTP_NEEDS_ALL_LOGITS;
-        const llama_token token = sampler->constrained(sampler->choose(position));
-        return token == LLAMA_TOKEN_NULL ? MTP_NEEDS_ALL_LOGITS : sampler->commit(token);
-    });
-}
-
 mtp_draft_token mtp_sampler_sample_draft(mtp_sampler *sampler, const float *logits,
                                          const int32_t *tokens, size_t count, int32_t position) {
     return guarded([&] {
@@ -302,15 +299,6 @@ mtp_draft_token mtp_sampler_sample_draft(mtp_sampler *sampler, const float *logi
         const llama_token token = std::max(sampler->choose(position), 0);
         if (sampler->constraint) sampler->constraint->accept_draft(token, position);
         return mtp_draft_token{token, sure};
-    });
-}
-
-void mtp_sampler_follow_draft(mtp_sampler *sampler, const int32_t *draft, size_t count,
-                              int32_t position) {
-    guarded([&] {
-        for (size_t i = 0; sampler->constraint && i < count; i++)
-            sampler->constraint->accept_draft(draft[i], position + i);
-        return true;
     });
 }
 

@@ -63,7 +63,10 @@ const int32_t *mtp_tokenize(struct mtp_model *model, const char *text, size_t si
                             bool add_special, bool parse_special, size_t *count);
 const char *mtp_detokenize(struct mtp_model *model, const int32_t *tokens, size_t count,
                            bool special, size_t *size);
-const char *mtp_piece(struct mtp_model *model, int32_t token, bool special, size_t *size);
+// Every token's piece, one after another. It writes where each begins and where the last ends, and
+// whether each ends a turn.
+const char *mtp_all_pieces(struct mtp_model *model, bool special, uint32_t *offsets,
+                           bool *ends_turn);
 
 // Requests and descriptions are JSON. A description lasts until the thread's next one.
 const char *mtp_builtin_template(int index); // its name, or null after the last

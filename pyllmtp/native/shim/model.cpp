@@ -82,9 +82,16 @@ const char *mtp_detokenize(mtp_model *model, const int32_t *tokens, size_t count
     });
 }
 
-const char *mtp_piece(mtp_model *model, int32_t token, bool special, size_t *size) {
-    return guarded(
-        [&] { return hand_over(common_token_to_piece(model->vocab(), token, special), size); });
+const char *mtp_all_pieces(mtp_model *model, bool special, uint32_t *offsets, bool *ends_turn) {
+    return guarded([&] {
+        std::string pieces;
+        for (llama_token token = 0; token < llama_vocab_n_tokens(model->vocab()); token++) {
+            pieces += common_token_to_piece(model->vocab(), token, special);
+            offsets[token + 1] = pieces.size();
+            ends_turn[token] = llama_vocab_is_eog(model->vocab(), token);
+        }
+        return kept(std::move(pieces));
+    });
 }
 
 bool mtp_vocabularies_agree(mtp_model *model, mtp_model *draft_model) {
