@@ -61,7 +61,7 @@ def gives_the_same_bits_at_every_width(context: Context) -> bool:
 def verify_afresh(context: Context, tokens: list[int]) -> tuple[Logits, HiddenRows]:
     context.remove(0, 0)
     logits, hidden = context.verify([Span(0, 0, tokens, len(tokens))])
-    return logits, hidden.part(0, len(hidden))
+    return logits, hidden.part(0, len(tokens))
 
 
 def keep_logits_on_device(context: Context, tokens: list[int]) -> Iterator[str]:
