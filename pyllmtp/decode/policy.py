@@ -143,16 +143,17 @@ def _check(estimates: Estimates, plan: Plan, rate: float) -> Plan | None:
     costs, sources = estimates.costs, estimates.sources
     index = max(range(len(sources)), key=lambda i: sources[i].limit and sources[i].idle_rounds + 1)
     source, steps = sources[index], min(1, sources[index].limit)
-    if estimates.costs_are_final and (not steps or (plan.steps and index == plan.source)):
+    if not steps or (estimates.costs_are_final and plan.steps and index == plan.source):
         return None
     length = 0 if plan.steps else steps
     tokens = 1 + length * sum(source.calibration.chances(source.confidences)) / len(
         source.confidences
     )
     cost = costs.verify[length] + costs.draft[index][steps] + costs.change * (length != plan.steps)
-    affordable = _CHECK_SHARE * (estimates.n_rounds - estimates.last_check)
+    # A check verifies no long free draft, so even one that seems to cost nothing must be rare.
+    wait = max(MAX_ROUNDS, _CHECK_ROUNDS * (cost - tokens / rate) / _CHECK_SHARE)
     is_young = estimates.n_rounds >= _GROWTH * estimates.last_check
-    if not is_young and affordable < _CHECK_ROUNDS * (cost - tokens / rate):
+    if not is_young and estimates.n_rounds - estimates.last_check < wait:
         return None
     prices = {0: inf, length: plan.prices[length]}
     return plan._replace(

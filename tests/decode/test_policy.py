@@ -162,6 +162,12 @@ def test_lookup_is_taken_only_where_it_beats_the_head():
     assert Machine().run(backend, 0.7, 2000, copying=0.2) > 0.97 * head_alone
 
 
+def test_lookup_drafts_with_no_head_and_beside_one_that_gains_nothing():
+    backend = BACKENDS["cpu"]
+    assert Machine(sources=[Lookup]).run(backend, 0, 1000, copying=0.99) > 3
+    assert Machine().run(backend, 0.2, 1000, copying=0.99) > 3
+
+
 @pytest.mark.parametrize("cost", ["save", "restore"])
 def test_a_draft_longer_than_the_snapshots_is_made_only_where_it_pays(cost):
     def run(backend):
