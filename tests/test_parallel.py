@@ -56,20 +56,14 @@ def test_a_batch_gives_each_prompt_its_own_text(kind):
 
 
 def test_four_requests_share_their_passes_and_draft_as_well_as_alone(four, tiny, monkeypatch):
-    request, sizes, decode = (
-        SAMPLED | {"adaptive": False, "cache_prompt": False},
-        [],
-        Context.decode,
-    )
+    request, sizes = SAMPLED | {"adaptive": False, "cache_prompt": False}, []
     single = [tiny.generate(prompt, **request).stats for prompt in PROMPTS[:4]]
 
-    def counted(context, spans, *rest):
-        sizes.extend(
-            [len(spans)] * (context is four._loaded.resources.context and spans[0].outputs > 0)
-        )
-        decode(context, spans, *rest)
+    def counted(context, spans, verify=Context.verify):
+        sizes.append(len(spans))
+        return verify(context, spans)
 
-    monkeypatch.setattr(Context, "decode", counted)
+    monkeypatch.setattr(Context, "verify", counted)
     together = [answer.stats for answer in four.generate_batch(PROMPTS[:4], **request)]
     assert sizes.count(4) >= 5
     assert sum(s.rounds for s in together) <= 1.25 * sum(s.rounds for s in single)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pyllmtp.cli import main
+from pyllmtp.decode.costs import CostModel
 from pyllmtp.decode.target import ModelTarget
 from pyllmtp.llama.context import Context
 from pyllmtp.llama.device_checks import gives_the_same_bits_at_every_width
@@ -16,7 +17,7 @@ from tests.makers import synthetic
 
 SEEDED = {"temperature": 0.8, "seed": 5, "max_tokens": 80, "ignore_eos": True, "logprobs": 0}
 GREEDY = SEEDED | {"temperature": 0, "seed": None}
-CLOCKS = "decode.round", "decode.drafter", "decode.scheduler", "cache.prefix", "load.cost_table"
+CLOCKS = "decode.round", "decode.drafter", "decode.scheduler", "cache.prefix"
 
 
 @pytest.fixture
@@ -27,6 +28,15 @@ def passes(monkeypatch, tmp_path):
     def clock():
         ahead[0] += rng.choice([0, 0, 0.002, 0.02]) * rng.random()
         return perf_counter() + ahead[0]
+
+    class TableCosts(CostModel):
+        """Noisy too, but drafts pay under every table, however busy this machine is."""
+
+        def add_verify(self, length, _seconds):
+            super().add_verify(length, (1 + 0.03 * length) * rng.uniform(0.9, 1.1))
+
+        def add_draft(self, source, n_tokens, _seconds):
+            super().add_draft(source, n_tokens, 0.1 * n_tokens * rng.uniform(0.5, 1.5))
 
     def verify(target, sequences, drafts, real=ModelTarget.verify):
         ((logits, _),) = outputs = real(target, sequences, drafts)
@@ -42,6 +52,7 @@ def passes(monkeypatch, tmp_path):
 
     for module in CLOCKS:
         monkeypatch.setattr(f"pyllmtp.{module}.perf_counter", clock)
+    monkeypatch.setattr(cost_table, "CostModel", TableCosts)
     monkeypatch.setattr(ModelTarget, "verify", verify)
     monkeypatch.setattr(ModelTarget, "prefill", prefill)
     monkeypatch.setattr(resources, "is_width_invariant", lambda *_: False)

@@ -100,7 +100,7 @@ def test_a_round_ends_where_a_stop_string_may_begin_so_the_next_turn_can_resume(
 
 def test_a_failed_sampler_ends_only_its_own_request():
     class DeadEnd:
-        def sample(self, logits, position):
+        def sample(self, logits, position, row=0):
             raise DecodeError("no token is left")
 
     rig = Rig(n_slots=2)

@@ -95,7 +95,9 @@ def test_the_gates_count_of_passes_has_each_draft_step_and_verify(relay, family)
         assert n_in_rounds <= engine.n_decodes - before <= n_in_rounds + 6  # and the prefill's
 
 
-def test_a_long_lookup_draft_leaves_the_state_on_the_device(relay):
+def test_a_long_lookup_draft_leaves_the_state_on_the_device(relay, monkeypatch):
+    # Otherwise a greedy request must repeat, so it would not copy from an earlier one.
+    monkeypatch.setattr("pyllmtp.load.resources.is_width_invariant", lambda *_: True)
     request = FIXED | {"n_max": 15, "temperature": 0, "max_tokens": 96}
     with load(spec_type="ngram", **only(relay)) as engine:
         plain = engine.generate(PROMPT, **request | {"n_max": 0})

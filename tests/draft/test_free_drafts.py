@@ -131,16 +131,18 @@ def test_a_tool_calls_tags_are_drafted(gpu_costs, writes, family):
 
 @needs_our_kernels
 def test_forced_text_goes_on_from_the_heads_draft_and_the_text_stays_the_same(gpu_costs):
-    request = {"json_schema": PERSON, "temperature": 0.5, "seed": 2, "max_tokens": 80}
+    request = {"json_schema": PERSON, "temperature": 0.5, "max_tokens": 80}
     request["cache_prompt"] = False  # or lookup would copy the first answer
-    question = [user("Describe a person in JSON.")]
+    question, sources = [user("Describe a person in JSON.")], []
     with load("demo") as engine:
-        plain = engine.chat(question, n_max=0, **request)
-        chunks = list(engine.stream_chat(question, **request))
-    drafted = Completion.of(chunks)
-    assert drafted.token_ids == plain.token_ids
-    assert any({"head", "grammar"} <= {*chunk.sources} for chunk in chunks)
-    assert drafted.stats.accepted_by_source["grammar"] > 5
+        for seed in range(3):  # a new engine's first rounds verify nothing, to time a plain one
+            plain = engine.chat(question, n_max=0, seed=seed, **request)
+            chunks = list(engine.stream_chat(question, seed=seed, **request))
+            drafted = Completion.of(chunks)
+            assert drafted.token_ids == plain.token_ids
+            assert drafted.stats.accepted_by_source["grammar"] > 5
+            sources += [set(chunk.sources) for chunk in chunks]
+    assert any({"head", "grammar"} <= each for each in sources)
 
 
 def edited(code):

@@ -1,4 +1,4 @@
-import pytest
+from contextlib import closing
 
 from pyllmtp.draft.vocabulary import DraftVocabulary, common_tokens
 from tests.conftest import load
@@ -41,10 +41,14 @@ def test_a_cheaper_output_matrix_gets_more_common_tokens():
     assert common_tokens(1000, 0.4) == 250
 
 
-@pytest.mark.parametrize(("n_parallel", "times"), [(1, 1), (2, 0)])
-def test_cache_prompt_false_clears_no_other_slots_tokens(monkeypatch, n_parallel, times):
-    with load(n_parallel=n_parallel) as engine:
+def test_cache_prompt_false_clears_the_vocabulary_unless_another_request_uses_it(monkeypatch):
+    with load(n_parallel=2, n_ctx=16384) as engine:
         cleared = []
         monkeypatch.setattr(DraftVocabulary, "forget", lambda self: cleared.append(self))
         engine.generate("Hello there", max_tokens=4, cache_prompt=False)
-    assert len(cleared) == times
+        assert len(cleared) == 1
+        with closing(engine.stream("Good day", ignore_eos=True, max_tokens=8000)) as other:
+            next(other)
+            cleared.clear()
+            engine.generate("Hello there", max_tokens=4, cache_prompt=False)
+        assert not cleared
