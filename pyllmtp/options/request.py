@@ -106,7 +106,12 @@ class RequestOptions(TypedDict, total=False):
     min_p: Annotated[Share, Option(0.05, "Drop tokens below this share of the likeliest.")]
     seed: Annotated[
         Annotated[int, Field(ge=-1, lt=2**64)] | None,
-        Option(None, "The same seed gives the same text. Default, and -1: random.", "-s --seed"),
+        Option(
+            None,
+            "The same seed gives the same text. On a GPU, other requests and the prefix cache can "
+            "still change a near-tie. Default, and -1: random.",
+            "-s --seed",
+        ),
     ]
     repeat_penalty: Annotated[
         float, within(0.01, 100), Option(1.0, "Divides the logits of recent tokens.")
