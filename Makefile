@@ -17,8 +17,8 @@ WITH_SERVER := LLAMA_BUILD_TOOLS=ON LLAMA_BUILD_SERVER=ON LLAMA_BUILD_UI=OFF LLA
 TEST_PEER := $(or $(LLAMA_SERVER),build/$(ENGINE)/bin/llama-server)
 BENCH_PEER := $(or $(LLAMA_SERVER),build/llama-server-$(KEY)/bin/llama-server)
 
-CXX_SOURCES := $(wildcard pyllmtp/native/*/*.cpp pyllmtp/native/*/*.h)
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard vendor/*.* vendor/patches/* pyllmtp/native/*.*) $(CXX_SOURCES)
+CXX_SOURCES := $(wildcard $(addprefix pyllmtp/native/*/*.,cpp cu h) tests/gpu/*.cpp tests/gpu/*.h)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard vendor/*.* vendor/patches/* pyllmtp/native/*.* pyllmtp/native/[a-z]*/*)
 
 .PHONY: demo test test-vulkan bench baseline compare lint install llama-server offline-kit images
 

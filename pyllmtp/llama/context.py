@@ -64,6 +64,7 @@ class Operation(NamedTuple):
     weights: str
     meant_for: str
     runs_on: str
+    signature: str = ""  # its types and sizes, if a GPU may have several kernels for it
 
 
 class Context(Resource):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pyllmtp.llama.cores import usable_threads
-from pyllmtp.llama.native import lib, text_of
+from pyllmtp.llama.native import TYPES, lib
 from pyllmtp.options import MAX_DEPTH, EngineOptions
 
 MAX_DRAFT_TOKENS = 64  # the longest draft that one pass verifies, from any source
@@ -13,7 +13,6 @@ _PIPELINE_DEPTH = 4  # prefill passes that llama.cpp can have in flight across s
 _ROPE_NUMBERS = """rope_freq_base rope_freq_scale yarn_orig_ctx yarn_ext_factor yarn_attn_factor
 yarn_beta_fast yarn_beta_slow""".split()
 ROPE_OPTIONS = ["rope_scaling", "rope_scale", *_ROPE_NUMBERS]
-_TYPES = {text_of(lib.ggml_type_name(i)): i for i in range(lib.GGML_TYPE_COUNT)}
 _FLASH_ATTN = {
     "auto": lib.LLAMA_FLASH_ATTN_TYPE_AUTO,
     True: lib.LLAMA_FLASH_ATTN_TYPE_ENABLED,
@@ -49,7 +48,7 @@ def context_params(options: EngineOptions, n_ctx: int, type_k: str, type_v: str)
     params.n_batch = max(params.n_batch, slots)
     params.n_threads = params.n_threads_batch = usable_threads(options["n_threads"])
     params.flash_attn_type = _FLASH_ATTN[options["flash_attn"]]
-    params.type_k, params.type_v = _TYPES[type_k], _TYPES[type_v]
+    params.type_k, params.type_v = TYPES[type_k], TYPES[type_v]
     params.swa_full = False
     params.offload_kqv, params.op_offload = options["offload_kqv"], options["op_offload"]
     for name in _ROPE_NUMBERS:

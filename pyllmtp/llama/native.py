@@ -28,6 +28,7 @@ def text_of(pointer: Any) -> str:
 
 
 LLAMA_COMMIT = text_of(lib.mtp_llama_commit())
+TYPES = {text_of(lib.ggml_type_name(i)): i for i in range(lib.GGML_TYPE_COUNT)}  # by ggml's names
 
 
 def _log_lines(clear: bool) -> list[tuple[int, str]]:
@@ -100,9 +101,7 @@ def kernel_sets() -> list[str]:
 
 def multiplied_types(kernels: str) -> set[str]:
     """The weight types that a set of our kernels multiplies, by ggml's names. None for "stock"."""
-    types = range(lib.GGML_TYPE_COUNT)
-    ours = (kind for kind in types if lib.mtp_kernels_multiply(kernels.encode(), kind))
-    return {text_of(lib.ggml_type_name(kind)) for kind in ours}
+    return {name for name, i in TYPES.items() if lib.mtp_kernels_multiply(kernels.encode(), i)}
 
 
 def expert_matmuls() -> int:

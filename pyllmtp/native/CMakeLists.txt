@@ -62,6 +62,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 endif()
 
+add_subdirectory(gpu)
+
 if(PYLLMTP_MODULES)
   set_target_properties(_pyllmtp_native PROPERTIES INSTALL_RPATH "${LIBRARY_ORIGIN}/_pyllmtp_backends")
 endif()

@@ -23,6 +23,9 @@ typedef struct { // VkShaderModuleCreateInfo
 typedef int (*Create)(void *, const Shader *, const void *, void *);
 typedef void *(*Lookup)(void *, const char *);
 
+// For count_bytes.py, which changes each shader further.
+void (*rewrite_shader)(const uint32_t **code, size_t *bytes);
+
 static Create real_create;
 static Lookup real_device_lookup;
 
@@ -42,6 +45,7 @@ static int create(void *device, const Shader *shader, const void *allocator, voi
     Shader changed = *shader;
     changed.code = code;
     changed.bytes = (out - code) * 4;
+    if (rewrite_shader) rewrite_shader(&changed.code, &changed.bytes);
     const int result = real_create(device, &changed, allocator, module);
     free(is_subgroup);
     free(code);

@@ -18,9 +18,9 @@ from tests.makers.synthetic import (
 WINDOW = 32
 
 
-def write_qwen3next(path, llama_cpp):
+def write_qwen3next(path, llama_cpp, shape="tiny-moe"):
     """A hybrid for which llama.cpp keeps no snapshots."""
-    s = SHAPES["tiny-moe"]
+    s = SHAPES[shape]
     weights = Weights(s, "q8_0", 0.8)
     w = start_file(path, "qwen3next", s, 1, llama_cpp)
     add_qwen_keys(w, s, sections=False)
@@ -36,9 +36,9 @@ def write_qwen3next(path, llama_cpp):
     )
 
 
-def write_qwen4exp(path, llama_cpp):
+def write_qwen4exp(path, llama_cpp, shape="tiny-moe"):
     """Qwen3.8-Flash-Next: several residual streams, sparse attention, and embeddings of n-grams."""
-    s, streams, rank, table_width = SHAPES["tiny-moe"], 4, 32, 64
+    s, streams, rank, table_width = SHAPES[shape], 4, 32, 64
     weights, wide = Weights(s, "q8_0", 0.8), streams * s.width
     w = start_file(path, "qwen4exp", s, 1, llama_cpp)
     add_qwen_keys(w, s)
@@ -89,9 +89,9 @@ def write_qwen4exp(path, llama_cpp):
     finish_file(w, tensors)
 
 
-def write_step35(path, llama_cpp, heads=3):
+def write_step35(path, llama_cpp, heads=3, shape="tiny"):
     """Chained heads, one for each draft position, and sliding windows."""
-    s = SHAPES["tiny"]
+    s = SHAPES[shape]
     weights = Weights(s, "q8_0", 0.8)
     w = start_file(path, "step35", s, heads, llama_cpp)
     w.add_expert_feed_forward_length(s.ffn)
@@ -145,8 +145,8 @@ def gemma_experts(weights):
         yield floats(b + "post_ffw_norm_2.weight", np.full(s.width, 0.25))
 
 
-def write_gemma4(path, llama_cpp, own_tokenizer=False, experts=False):
-    s = SHAPES["tiny"]
+def write_gemma4(path, llama_cpp, own_tokenizer=False, experts=False, shape="tiny"):
+    s = SHAPES[shape]
     s = replace(s, tokenizer="gemma-4", vocab=262_144) if own_tokenizer else s
     with_experts = replace(s, experts=8, experts_used=2)
     weights = Weights(s, "q8_0", 0.8)
@@ -157,9 +157,9 @@ def write_gemma4(path, llama_cpp, own_tokenizer=False, experts=False):
     finish_file(w, tensors)
 
 
-def write_gemma4_assistant(path, llama_cpp):
+def write_gemma4_assistant(path, llama_cpp, shape="tiny"):
     """It must differ from its model in width, so it is wider, with zeros in the extra part."""
-    model = SHAPES["tiny"]
+    model = SHAPES[shape]
     s = replace(model, width=model.width + 64, layers=2)
     w = start_file(path, "gemma4-assistant", replace(s, layers=0), s.layers, llama_cpp)
     add_gemma_keys(w, s)

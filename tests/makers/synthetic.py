@@ -47,6 +47,8 @@ SHAPES = {
 }
 SHAPES["tiny-tags"] = replace(SHAPES["tiny"], vocab=151_968, tokenizer="qwen35+tags")
 SHAPES["tiny-many-experts"] = replace(SHAPES["tiny-moe"], experts=128)
+SHAPES["tiny-wide-heads"] = replace(SHAPES["tiny"], head_dim=256)
+SHAPES["tiny-moe-wide-heads"] = replace(SHAPES["tiny-moe"], head_dim=256)
 QWEN_TAGS = "think", "tool_call", "tool_response"
 COMMON_IDS, SPOKEN, RARE_SHARE = 32_768, 8192, 0.05  # 5% of the spoken tokens have high ids
 

@@ -175,7 +175,7 @@ int32_t mtp_lm_head_draft(mtp_lm_head *head, const mtp_span *spans, size_t span_
                           const int32_t *tokens, const float *hidden, mtp_sampler **samplers,
                           const int32_t *positions, const mtp_steps *steps, mtp_draft *drafts) {
     return guarded([&] {
-        const UsingKernels scope(head->context.model->kernels);
+        const UsingKernelsOf scope(*head->context.model);
         return head->draft({spans, span_count, tokens, hidden, samplers, positions}, *steps,
                            drafts);
     });

@@ -47,7 +47,7 @@ bool mtp_fit(const char *path, struct llama_model_params *params,
              struct llama_model_tensor_buft_override *overrides, size_t *margins,
              uint32_t min_context);
 
-// A model shares the threads of `beside`, if there is one.
+// A model shares the threads and the GPU kernels of `beside`, if there is one.
 struct mtp_model;
 struct mtp_model *mtp_model_load(const char *path, struct llama_model_params params,
                                  const char *kernels, int threads, struct mtp_model *beside);
@@ -57,6 +57,15 @@ struct llama_model *mtp_model_llama(struct mtp_model *model);
 bool mtp_vocabularies_agree(struct mtp_model *model, struct mtp_model *draft_model);
 const char *mtp_report_tensors(struct mtp_model *model);          // name, device
 const char *mtp_report_recurrent_layers(struct mtp_model *model); // device, a sequence's bytes
+
+// The variants of a GPU's kernels are numbered from 0, which is ggml's own choice.
+const char *mtp_variant_name(size_t variant); // null after the last
+bool mtp_has_variants(ggml_backend_dev_t device);
+// Marks the node, and returns whether the device will run that variant for it.
+bool mtp_set_variant(ggml_backend_dev_t device, struct ggml_tensor *node, int32_t variant);
+// The variants for 1, 2, ... tokens. Call it before the model has a context.
+void mtp_model_choose_variants(struct mtp_model *model, ggml_backend_dev_t device,
+                               const char *signature, const int32_t *variants, size_t count);
 
 // Each result is valid until this thread calls one of these again.
 const int32_t *mtp_tokenize(struct mtp_model *model, const char *text, size_t size,
@@ -113,7 +122,8 @@ bool mtp_verify(struct mtp_context *context, const struct mtp_span *spans, size_
 bool mtp_fetch_logits(struct mtp_context *context, int32_t row, float *logits);
 
 const char *mtp_report_memory(struct mtp_context *context); // device, weights, cache, compute
-// Attention and matmuls: operation, weights, the layer's device, the device that runs it.
+// Attention and matmuls: operation, weights, the layer's device, the device that runs it, and the
+// signature by which its variant is chosen.
 const char *mtp_report_operations(struct mtp_context *context);
 
 // A partial state has only what cannot be trimmed. If that stays on its devices, the buffer gets

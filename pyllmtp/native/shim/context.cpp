@@ -8,7 +8,7 @@ using namespace pyllmtp;
 
 mtp_context *mtp_context_new(mtp_model *model, llama_context_params params) {
     return guarded([&] {
-        const UsingKernels scope(model->kernels);
+        const UsingKernelsOf scope(*model);
         auto context = std::make_unique<mtp_context>();
         context->model = model;
         context->llama.reset(require(llama_init_from_model(model->llama.get(), params), ""));
@@ -44,7 +44,7 @@ void mtp_abort_passes_after(mtp_context *context, double seconds) {
 bool mtp_decode(mtp_context *context, const mtp_span *spans, size_t span_count,
                 const int32_t *tokens, const float *hidden) {
     return guarded([&] {
-        const UsingKernels scope(context->model->kernels);
+        const UsingKernelsOf scope(*context->model);
         return Pass(*context).run(spans, span_count, tokens, hidden), true;
     });
 }
@@ -63,7 +63,7 @@ bool mtp_encode(mtp_context *context, const float *features, size_t count) {
             llama_batch_ext_set_pos(batch, row, &++position);
             llama_batch_ext_set_output_embd(batch, row, true);
         }
-        const UsingKernels scope(context->model->kernels);
+        const UsingKernelsOf scope(*context->model);
         return require(llama_process(context->llama.get(), LLAMA_PROCESS_TYPE_ENCODE, batch) == 0,
                        "");
     });
@@ -73,7 +73,7 @@ bool mtp_export_layer_inputs(mtp_context *context, const int32_t *layers, size_t
     return guarded([&] {
         for (size_t i = 0; i < count; i++)
             llama_set_embeddings_layer_inp(context->llama.get(), layers[i], true);
-        const UsingKernels scope(context->model->kernels);
+        const UsingKernelsOf scope(*context->model);
         context->llama->sched_reserve(); // this fails if the architecture cannot export them
         return true;
     });

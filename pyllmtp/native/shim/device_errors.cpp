@@ -100,11 +100,20 @@ void free_backend(ggml_backend_t backend) {
     attempt(device, [&] { original_table(backend).free(backend); });
 }
 
+// The scheduler calls this for each split of a new graph, before it allocates the nodes.
+void optimize_graph(ggml_backend_t backend, ggml_cgraph *graph,
+                    ggml_backend_graph_optimize_params *params) {
+    mark_variants(backend->device, graph);
+    if (const auto original = original_table(backend).graph_optimize)
+        original(backend, graph, params);
+}
+
 void wrap(ggml_backend_t backend) {
     using Table = ggml_backend_i;
     Table &table = backend->iface;
     save_table(backend);
     table.free = free_backend;
+    table.graph_optimize = optimize_graph;
     wrap_entry<&Table::set_tensor_async>(table);
     wrap_entry<&Table::get_tensor_async>(table);
     wrap_entry<&Table::set_tensor_2d_async>(table);

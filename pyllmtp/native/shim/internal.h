@@ -4,6 +4,7 @@
 #include "api.h"
 #include "device_errors.h"
 #include "kernels/kernels.h"
+#include "variants.h"
 
 #include "ggml-cpu.h"
 #include "llama-cpp.h"
@@ -19,6 +20,7 @@ struct mtp_model {
     const pyllmtp::Kernels *kernels;
     // One pool serves all contexts, since an idle pool's spinning threads would slow the other.
     std::shared_ptr<ggml_threadpool> threads;
+    std::shared_ptr<pyllmtp::ChosenVariants> variants; // shared with the drafters, like the pool
     llama_model_ptr llama;
     std::vector<llama_adapter_lora *> adapters; // the model frees them
 
@@ -26,6 +28,15 @@ struct mtp_model {
 };
 
 namespace pyllmtp {
+
+// While it lives, this thread uses the model's kernels, on the CPU and on its GPUs.
+struct UsingKernelsOf {
+    explicit UsingKernelsOf(const mtp_model &model) : on_cpu(model.kernels) {
+        current_variants = model.variants.get();
+    }
+    ~UsingKernelsOf() { current_variants = nullptr; }
+    UsingKernels on_cpu;
+};
 
 extern thread_local std::string last_error;
 extern thread_local bool guarding;

@@ -27,7 +27,8 @@ mtp_model *mtp_model_load(const char *path, llama_model_params params, const cha
     return guarded([&] {
         auto model = std::make_unique<mtp_model>();
         model->kernels = kernels_named(kernels);
-        const UsingKernels scope(model->kernels);
+        model->variants = beside ? beside->variants : std::make_shared<ChosenVariants>();
+        const UsingKernelsOf scope(*model);
         model->llama.reset(require(llama_model_load_from_file(path, params), ""));
         ggml_threadpool_params pool = ggml_threadpool_params_default(threads);
         pool.paused = true;
@@ -42,7 +43,7 @@ mtp_model *mtp_model_load(const char *path, llama_model_params params, const cha
 
 bool mtp_model_load_adapter(mtp_model *model, const char *path) {
     return guarded([&] {
-        const UsingKernels scope(model->kernels);
+        const UsingKernelsOf scope(*model);
         model->adapters.push_back(require(llama_adapter_lora_init(model->llama.get(), path), ""));
         return true;
     });

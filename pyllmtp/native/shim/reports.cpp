@@ -99,7 +99,7 @@ const char *mtp_report_operations(mtp_context *context) {
                 out.line(
                     operation, weights,
                     ggml_backend_dev_name(layer < 0 ? model.dev_output() : model.dev_layer(layer)),
-                    ggml_backend_dev_name(ggml_backend_get_device(backend)));
+                    ggml_backend_dev_name(ggml_backend_get_device(backend)), signature_of(node));
         };
         for (const auto &fused : llama.get_gf_res_reserve()->get_fused_nodes())
             if (fused.il >= 0 && !reads_host_cache(fused.tensor))

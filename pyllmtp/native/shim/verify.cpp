@@ -53,7 +53,7 @@ struct VerifyPass : Pass {
 bool mtp_verify(mtp_context *context, const mtp_span *spans, size_t span_count,
                 const int32_t *tokens, bool only_best, mtp_outputs *outputs) {
     return guarded([&] {
-        const UsingKernels scope(context->model->kernels);
+        const UsingKernelsOf scope(*context->model);
         VerifyPass pass(*context, only_best);
         pass.run(spans, span_count, tokens, nullptr);
         *outputs = pass.logits ? pass.queue_reading_the_best() : mtp_outputs{};

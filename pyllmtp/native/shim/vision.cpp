@@ -139,7 +139,7 @@ bool mtp_image_decode(mtp_vision *vision, mtp_image *image, size_t part, mtp_con
         mtmd_context *mtmd = vision->mtmd.get();
         const mtmd_input_chunk *chunk = mtmd_input_chunks_get(image->chunks.get(), part);
         require(!mtmd_encode_chunk(mtmd, chunk), "");
-        const UsingKernels scope(context->model->kernels);
+        const UsingKernelsOf scope(*context->model);
         llama_context *llama = context->llama.get();
         return require(!mtmd_helper_decode_image_chunk(mtmd, llama, chunk,
                                                        mtmd_get_output_embd(mtmd), start, slot,
