@@ -17,6 +17,7 @@ from pyllmtp.frontend.inputs import InputProcessor, PromptInput
 from pyllmtp.frontend.sessions import SessionFile, Sessions
 from pyllmtp.llama import Floats
 from pyllmtp.load.assembly import load_engine
+from pyllmtp.load.kernel_choice import KernelChoice
 from pyllmtp.options import ChatOptions, EngineOptions, RequestOptions, resolve
 from pyllmtp.results import Chunk, Completion, RenderedChat, Slot
 
@@ -238,6 +239,11 @@ class Engine:
     def load_session(self, path: SessionFile, *, slot: int | None = None) -> None:
         """Add a file's conversations to the prefix cache, prefilling them again if need be."""
         self._sessions.load(path, slot)
+
+    @property
+    def gpu_kernels(self) -> list[KernelChoice]:
+        """What each GPU's trials found, and the kernels that it runs."""
+        return self._loaded.resources.gpu_kernels
 
     def tensor_devices(self) -> dict[str, str]:
         """The device that each of the model's tensors landed on."""

@@ -86,6 +86,14 @@ def _no_learnt_costs(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_kernel_trials():
+    """With those empty folders, every load on a GPU would run them, and might choose otherwise."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pyllmtp.load.assembly.choose_gpu_kernels", lambda *_: [])
+        yield
+
+
 @pytest.fixture
 def cheap_checkpoints(monkeypatch):
     """Boundaries and stop strings get their checkpoints, however slow or busy the machine is."""

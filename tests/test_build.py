@@ -1,5 +1,6 @@
 """The configure step refuses a back end whose toolkit is missing or too old, and says why."""
 
+import re
 import subprocess
 import sys
 import sysconfig
@@ -81,6 +82,29 @@ def test_a_patch_follows_moved_lines_and_names_changed_ones(tmp_path):
     run, _ = apply_barrier_patch(tmp_path, original.replace("n_passed", "n_done"))
     assert run.returncode
     assert "barrier-yield.patch does not apply" in run.stderr and "== n_passed" in run.stderr
+
+
+def listed_under(heading):
+    """The files in the first column of one of the checklist's tables."""
+    table = (ROOT / "docs/development.md").read_text().split(f"| {heading} |")[1].split("\n\n")[0]
+    return {name for row in table.split("\n")[2:] for name in row.split("|")[1].split("`")[1::2]}
+
+
+def test_the_checklist_names_every_patched_file():
+    patches = [path.read_text() for path in ROOT.glob("vendor/patches/*.patch")]
+    patched = {name for patch in patches for name in re.findall(r"^--- a/(\S+)", patch, re.M)}
+    assert listed_under("Patched file") == patched
+
+
+def test_the_checklist_names_every_private_header():
+    ours = [path for path in ROOT.glob("pyllmtp/native/*/*") if path.is_file()]
+    folders = ["src", "ggml/src", "common", "ggml/src/ggml-cuda"]  # as on the include path
+    private = set()
+    for path in ours:
+        for name in re.findall(r'^#include "(.+)"', path.read_text(), re.M):
+            found = [f"{f}/{name}" for f in folders if (llama_cpp() / f / name).exists()]
+            private.update(found[: not (path.parent / name).exists()])
+    assert listed_under("Private header") == private
 
 
 def test_the_benchmarks_can_be_collected():

@@ -14,6 +14,7 @@ from pyllmtp.engine import Engine
 from pyllmtp.errors import ModelLoadError, PlacementWarning, PyllmtpError
 from pyllmtp.llama import expert_matmuls
 from pyllmtp.llama.context_params import ROPE_OPTIONS
+from pyllmtp.load.kernel_choice import KernelChoice
 from pyllmtp.options import MAX_DEPTH
 from pyllmtp.results import Completion, Stats
 
@@ -62,7 +63,9 @@ class _ScriptedDrafts(DraftSource):
         yield [Draft(tokens, [1.0] * len(tokens))]
 
 
-def check_device(model: str, options: Mapping[str, Any], seconds: float) -> Iterator[Finding]:
+def check_device(
+    model: str, options: Mapping[str, Any], seconds: float
+) -> Iterator[Finding | KernelChoice]:
     """Load the model with these options, and spend about `seconds` on the checks."""
     script = _ScriptedDrafts()
     loaders: list[SourceLoader] = [
@@ -76,6 +79,7 @@ def check_device(model: str, options: Mapping[str, Any], seconds: float) -> Iter
         with engine:
             for warning in caught:
                 yield Finding("Load", "warning", str(warning.message))
+            yield from engine.gpu_kernels
             checks = _Checks(engine, script, options["devices"], seconds)
             yield from checks.run()
         if options["devices"] != ["none"]:  # only now, since memory may not hold the model twice

@@ -3,16 +3,19 @@
 import argparse
 import re
 import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from pyllmtp.bench.check import Finding, check_device
+from pyllmtp.bench.kernel_table import HEADINGS, kernel_rows
 from pyllmtp.cli.launch import MODEL_HELP, add_launch_flags, launch_of
 from pyllmtp.cli.log import each_message_once
 from pyllmtp.errors import PyllmtpError
 from pyllmtp.llama.devices import Device, choose_devices, cpu
 from pyllmtp.llama.missing_gpu import why_no_gpu
 from pyllmtp.load.engine_files import find_with_options, named_model
+from pyllmtp.load.kernel_choice import KernelChoice
 from pyllmtp.load.machine import machine
 from pyllmtp.load.plan import gib
 from pyllmtp.options import EngineOptions
@@ -50,13 +53,12 @@ def main(args: argparse.Namespace) -> None:
         for devices in groups:
             names = [device.name for device in devices] or ["none"]
             lines += ["", f"#### {' and '.join(map(_title, devices or [cpu()]))}", ""]
-            lines += ["| Check | Result | Detail |", "|---|---|---|"]
             print(f"Checking {', '.join(names) if devices else 'the CPU'}...", file=sys.stderr)
-            for finding in check_device(
-                model, options | {"devices": names}, _SECONDS / len(groups)
-            ):
-                findings.append(finding)
-                lines.append(f"| {' | '.join(map(_cell, finding))} |")
+            found = [*check_device(model, options | {"devices": names}, _SECONDS / len(groups))]
+            findings += (rows := [item for item in found if isinstance(item, Finding)])
+            lines += _table(("Check", "Result", "Detail"), rows)
+            if kernels := [item for item in found if isinstance(item, KernelChoice)]:
+                lines += ["", *_table(HEADINGS, kernel_rows(kernels))]
 
     paths = [file.path for file in (files.model, files.head, files.drafter) if file]
     print(without_folders("\n".join(lines), paths))
@@ -86,6 +88,11 @@ def _title(device: Device) -> str:
     description = "an RPC worker" if device.endpoint else device.description.strip()
     free, total = map(gib, device.memory())
     return f"{device.name}: {description}, {free} free of {total}"
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    first, *rest = (f"| {' | '.join(map(_cell, row))} |" for row in (headings, *rows))
+    return [first, "|" + "---|" * len(headings), *rest]
 
 
 def _cell(text: str) -> str:

@@ -11,6 +11,8 @@ from pyllmtp.cli.log import each_message_once
 from pyllmtp.errors import InvalidOptionError
 from pyllmtp.load.cost_table import forget_tables
 from pyllmtp.load.engine_files import EngineFiles, named_model
+from pyllmtp.load.kernel_choice import FIRST_LOAD_SECONDS, choose_gpu_kernels
+from pyllmtp.load.plan import make_plan
 from pyllmtp.load.profile import overruled, save_profile
 from pyllmtp.options import EngineOptions, resolve
 
@@ -49,9 +51,12 @@ def main(args: argparse.Namespace) -> None:
         resolve(EngineOptions, {"cache_type_k": kind})
     launch = launch_of(args, uses=())
     model, fixed = named_model(launch.model()), launch.engine
-    files = EngineFiles.find(model, resolve(EngineOptions, fixed))
+    files = EngineFiles.find(model, options := resolve(EngineOptions, fixed))
     forget_tables(files.model)  # each trial then measures its own
     deadline, trial = perf_counter() + args.budget, Trial(files, fixed)
+    if options["kernels"] != "stock":
+        plan, seconds = make_plan(files, options), max(FIRST_LOAD_SECONDS, args.budget / 4)
+        choose_gpu_kernels(plan.placement.devices, plan.operations, seconds, afresh=True)
 
     def changes() -> list[Settings]:
         every = candidates(files, trial.prompt_tokens, args.cache_types, trial.fills_context)

@@ -38,6 +38,11 @@ class Device:
         return self.kind == "integrated GPU" or self.backend == "MTL"
 
     @property
+    def has_variants(self) -> bool:
+        """Whether we can choose among its kernels."""
+        return bool(lib.mtp_has_variants(self.handle))
+
+    @property
     def lost(self) -> bool:
         return bool(self.endpoint and lib.mtp_rpc_losses(self.endpoint.encode()) > self._losses)
 

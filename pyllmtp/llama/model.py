@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from pyllmtp.errors import InvalidOptionError, ModelLoadError
 from pyllmtp.llama.cores import usable_threads
+from pyllmtp.llama.devices import Device
+from pyllmtp.llama.graphs import variant_names
 from pyllmtp.llama.native import Resource, check, encoded, ffi, flush_log, kernel_sets, lib, report
 from pyllmtp.llama.placement import Placement
 from pyllmtp.options import EngineOptions
@@ -38,7 +40,8 @@ class Model(Resource):
     ) -> None:
         """A `dry` model allocates nothing, and serves to measure a plan.
 
-        `values` override the file's metadata. `beside` is a model whose threads this one shares.
+        `values` override the file's metadata. `beside` is a model whose threads and GPU kernels
+        this one shares.
         """
         self.path, self.placement, self.dry = path, placement, dry
         self.kernels = choose_kernels(options["kernels"])
@@ -92,6 +95,12 @@ class Model(Resource):
         done = lib.mtp_model_load_adapter(self.handle, os.fsencode(path))
         remedy = "Give a LoRA adapter in GGUF that was made for this model."
         check(done, ModelLoadError, f"Could not load {path}", remedy)
+
+    def use_variants(self, device: Device, signature: str, variants: Sequence[str]) -> None:
+        """An operation's kernels for 1, 2, ... tokens. Call this before there is a context."""
+        numbers = [variant_names().index(variant) for variant in variants]
+        operation = device.handle, signature.encode()
+        lib.mtp_model_choose_variants(self.handle, *operation, numbers, len(numbers))
 
     def special_token(self, name: str) -> list[int]:
         """The token with llama.cpp's name, such as "sep" or "fim_pre", or nothing."""

@@ -26,8 +26,9 @@ from pyllmtp.load.attempts import load_what_works
 from pyllmtp.load.cost_table import CostTable, tables_of
 from pyllmtp.load.engine_files import EngineFiles, find_with_options
 from pyllmtp.load.head_status import log_head_status, log_unused_sources
+from pyllmtp.load.kernel_choice import choose_gpu_kernels
 from pyllmtp.load.kernel_coverage import log_low_coverage
-from pyllmtp.load.learnt_costs import restore_learnt, save_learnt
+from pyllmtp.load.learnt_costs import restore_learnt, save_learnt, situation_name
 from pyllmtp.load.plan import LoadPlan, check_fit
 from pyllmtp.load.resources import Resources, device_errors_fail_the_load, load_resources
 from pyllmtp.models.file import ModelFile
@@ -67,12 +68,16 @@ def load_engine(model: Name, given: Mapping[str, Any]) -> LoadedEngine:
         for warning in (of_the_plan := [*check_fit(plan, options), *plan.warnings]):
             warnings.warn(warning, PlacementWarning, stacklevel=5)
         _ = files.model.fingerprint, files.model.tensor_fingerprint  # it may be replaced later
+        gpu_kernels = []  # tried now, while the cards' memory is still free
+        if options["kernels"] != "stock":
+            gpu_kernels = choose_gpu_kernels(plan.placement.devices, plan.operations)
         with progress_bar("Loading", 100, options["progress"]) as bar:
 
             def show(share: float) -> None:
                 bar.update(100 * share - bar.n)
 
-            return load_resources(files, options, plan.placement, plan.n_ctx, show), of_the_plan
+            loaded = load_resources(files, options, plan.placement, plan.n_ctx, gpu_kernels, show)
+            return loaded, of_the_plan
 
     files, plan, (resources, of_the_plan) = load_what_works(found, options, load)
     with ExitStack() as on_failure:
@@ -128,7 +133,7 @@ def _start_loop(
     model, context, sources = resources.model, resources.context, resources.draft_sources
     target = ModelTarget(context)
     planner = Planner(sources, target.max_rollback)
-    situation = cost_files.situation_name(file, resources, options)
+    situation = situation_name(file, resources, options)
     learnt = cost_files.costs_folder() / f"{situation}.json" if options["profile"] else None
     if learnt:
         restore_learnt(learnt, planner)

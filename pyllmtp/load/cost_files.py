@@ -3,38 +3,16 @@
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pyllmtp.load.machine import build, hardware
-from pyllmtp.load.resources import Resources
-from pyllmtp.models.file import ModelFile
 from pyllmtp.system.storage import cache_folder, replacing
 
 logger = logging.getLogger("pyllmtp")
 
-# The options that change a round's cost, besides those that show in where the tensors are.
-_OPTIONS = """cache_type_k cache_type_v flash_attn draft_vocab moe_cache_mib split_mode rpc
-    cpu_moe_draft devices_draft n_gpu_layers_draft""".split()
-
 
 def costs_folder() -> Path:
     return cache_folder() / "costs"
-
-
-def situation_name(file: ModelFile, resources: Resources, options: Mapping[str, Any]) -> str:
-    """It changes with the model, the draft sources, the placement, the machine and the build."""
-    model = resources.model
-    return digest(
-        [
-            file.fingerprint,
-            [(source.name, source.state_id) for source in resources.draft_sources],
-            [model.tensor_devices(), model.kernels, model.threads, resources.context.snapshots],
-            [options[name] for name in _OPTIONS],
-            hardware() | build(),
-        ]
-    )
 
 
 def read_state(path: Path, kind: str, newest: int) -> tuple[int, Any]:
@@ -52,12 +30,17 @@ def read_state(path: Path, kind: str, newest: int) -> tuple[int, Any]:
     return 0, None
 
 
-def write_state(path: Path, kind: str, version: int, state: object) -> None:
+def store_state(path: Path, kind: str, version: int, state: object) -> None:
     document = {"format": kind, "version": version, "checksum": digest(state), "state": state}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(json.dumps(document).encode())
+
+
+def write_state(path: Path, kind: str, version: int, state: object) -> None:
+    """As `store_state`, for what a run can do without."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(json.dumps(document).encode())
+        store_state(path, kind, version, state)
     except OSError as error:
         logger.info("Costs could not be kept in %s: %s", path.parent, error)
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from pyllmtp.llama import flush_log, vision
+from pyllmtp.llama.context import Operation
 from pyllmtp.llama.device_checks import saves_undo_states_on_device
 from pyllmtp.llama.model import Model
 from pyllmtp.llama.placement import Placement
@@ -21,6 +22,7 @@ class DryRun(NamedTuple):
     # covers all the draft sources.
     memory: dict[str, Counter[str]]
     warnings: list[str]
+    operations: list[Operation]  # of the model's own passes, if it has devices
 
 
 def dry_run(files: EngineFiles, options: EngineOptions, placement: Placement, n_ctx: int) -> DryRun:
@@ -56,6 +58,9 @@ def dry_run(files: EngineFiles, options: EngineOptions, placement: Placement, n_
         if files.projector:
             for device, size in vision.measure(files.projector.path, model, options)[0].items():
                 memory[device]["other"] += size
-        warnings = [] if context is embedder else find_fallbacks(context, sources, options)
+        operations, warnings = [], []
+        if placement.devices and context is not embedder:
+            operations = context.operations()
+            warnings = find_fallbacks(operations, placement, sources, options)
     flush_log(quietly=True)
-    return DryRun(memory, find_missing_gpu(placement, options) + warnings)
+    return DryRun(memory, find_missing_gpu(placement, options) + warnings, operations)

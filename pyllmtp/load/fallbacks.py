@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from pyllmtp.draft.families import SharedCacheHead
 from pyllmtp.draft.source import DraftSource
-from pyllmtp.llama.context import Context, Operation
+from pyllmtp.llama.context import Operation
 from pyllmtp.llama.devices import backend_features
 from pyllmtp.llama.missing_gpu import gpu_problems, why_no_gpu
 from pyllmtp.llama.placement import Placement
@@ -26,13 +26,13 @@ def find_missing_gpu(placement: Placement, options: EngineOptions) -> list[str]:
 
 
 def find_fallbacks(
-    target: Context, sources: Sequence[DraftSource], options: EngineOptions
+    operations: list[Operation],
+    placement: Placement,
+    sources: Sequence[DraftSource],
+    options: EngineOptions,
 ) -> list[str]:
-    placement = target.model.placement
-    if not placement.devices:
-        return []
     features = backend_features()
-    found = list(judge(target.operations(), placement, options, "", features))
+    found = list(judge(operations, placement, options, "", features))
     for source in sources:
         suffix = "" if isinstance(source, SharedCacheHead) else "_draft"  # of its cache's options
         for context in source.contexts():

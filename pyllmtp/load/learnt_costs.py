@@ -1,16 +1,38 @@
 """What the planner has learnt, kept in the cache folder for the next run."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from math import exp, log
 from pathlib import Path
 from typing import Any
 
 from pyllmtp.decode.planner import Planner
-from pyllmtp.load.cost_files import read_state, write_state
+from pyllmtp.load.cost_files import digest, read_state, write_state
+from pyllmtp.load.machine import build, hardware
+from pyllmtp.load.resources import Resources
+from pyllmtp.models.file import ModelFile
 
 FORMAT, VERSION = "pyllmtp-costs", 2
 _MAX_FILES = 64
+# The options that change a round's cost, besides those that show in where the tensors are.
+_OPTIONS = """cache_type_k cache_type_v flash_attn draft_vocab moe_cache_mib split_mode rpc
+    cpu_moe_draft devices_draft n_gpu_layers_draft""".split()
+
+
+def situation_name(file: ModelFile, resources: Resources, options: Mapping[str, Any]) -> str:
+    """It changes with the model, its drafters, placement and kernels, the machine and the build."""
+    model = resources.model
+    return digest(
+        [
+            file.fingerprint,
+            [(source.name, source.state_id) for source in resources.draft_sources],
+            [model.tensor_devices(), model.kernels, model.threads, resources.context.snapshots],
+            [options[name] for name in _OPTIONS],
+            hardware() | build(),
+            *(choice.variants for choice in resources.gpu_kernels),
+        ]
+    )
 
 
 def restore_learnt(path: Path, planner: Planner) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pyllmtp.errors import ModelLoadError
+from pyllmtp.llama.context import Operation
 from pyllmtp.llama.context_params import model_context_params
 from pyllmtp.llama.devices import cpu
 from pyllmtp.llama.placement import Placement
@@ -26,6 +27,7 @@ class LoadPlan:
     memory: dict[str, Counter[str]]  # by device: bytes of weights, cache, compute, head and other
     warnings: list[str]
     spare_host_memory: int
+    operations: list[Operation]  # of a pass, if the model has devices
     reduced: bool = False  # whether the context or the GPU's share was cut to fit the memory
 
 
@@ -146,7 +148,7 @@ def _needs(
 def _measure(
     files: EngineFiles, options: EngineOptions, placement: Placement, n_ctx: int
 ) -> LoadPlan:
-    memory, warnings = dry_run(files, options, placement, n_ctx)
+    memory, warnings, operations = dry_run(files, options, placement, n_ctx)
     free = free_memory(placement)
     spare = free["CPU"] - _needs(memory, placement, free)["CPU"].total()
-    return LoadPlan(placement, n_ctx, memory, warnings, spare)
+    return LoadPlan(placement, n_ctx, memory, warnings, spare, operations)

@@ -14,6 +14,7 @@ from pyllmtp.llama.model import Model
 from pyllmtp.llama.placement import Placement
 from pyllmtp.llama.vision import Vision
 from pyllmtp.load.engine_files import EngineFiles
+from pyllmtp.load.kernel_choice import KernelChoice
 from pyllmtp.load.warm_up import is_width_invariant, warm_up
 from pyllmtp.options import EngineOptions
 
@@ -28,6 +29,7 @@ class Resources:
     draft_sources: list[DraftSource]
     vision: Vision | None
     slot_size: int  # the context of one request, in tokens
+    gpu_kernels: list[KernelChoice]
     is_width_invariant: bool
     warnings: list[str]  # of the paths that the warm-up gave up
     close: Callable[[], None]  # frees them all, in reverse order of creation
@@ -42,6 +44,7 @@ def load_resources(
     options: EngineOptions,
     placement: Placement,
     n_ctx: int,
+    gpu_kernels: list[KernelChoice],
     on_progress: Callable[[float], object],
 ) -> Resources:
     slot_size = slot_size_of(options, n_ctx)
@@ -56,6 +59,8 @@ def load_resources(
             on_progress=on_progress,
         )
         owner.enter_context(model)
+        for choice in gpu_kernels:
+            model.use_variants(choice.device, choice.signature, choice.variants)
         for adapter, _ in files.adapters:
             model.load_adapter(adapter.path)
         context, embedder, sources = create_contexts(model, files, options, n_ctx, owner)
@@ -74,7 +79,16 @@ def load_resources(
         placement.check_devices()
         close = owner.pop_all().close
         return Resources(
-            model, context, embedder, sources, vision, slot_size, is_invariant, warnings, close
+            model,
+            context,
+            embedder,
+            sources,
+            vision,
+            slot_size,
+            gpu_kernels,
+            is_invariant,
+            warnings,
+            close,
         )
 
 

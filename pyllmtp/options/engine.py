@@ -374,7 +374,11 @@ class EngineOptions(TypedDict, total=False):
     ]
     kernels: Annotated[
         Literal["auto", "stock", "avx2", "avx_vnni", "avx512"],
-        Option("auto", "CPU kernels: our best for this CPU, ggml's own, or ours by name."),
+        Option(
+            "auto",
+            "`auto` takes our best kernels for the CPU, and tries each GPU's at the first load. "
+            "`stock` leaves both to ggml. The others name our kernels for the CPU.",
+        ),
     ]
     profile: Annotated[
         bool, Option(True, "Use what `pyllmtp tune` saved, and the costs learnt in earlier runs.")

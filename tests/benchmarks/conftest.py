@@ -3,6 +3,11 @@ import pytest
 _REPORTS = []
 
 
+@pytest.fixture(scope="session")
+def _no_kernel_trials():
+    """Unlike the tests, the benchmarks run what a user's load would choose."""
+
+
 @pytest.fixture(autouse=True)
 def report(request, benchmark):
     yield

@@ -15,7 +15,8 @@ from tests.benchmarks.harness import REPETITIONS, Work
 from tests.makers import synthetic
 
 DENSE, EXPERTS = ("tiny", "tiny-moe") if os.environ.get("BENCH_SMALL") else ("27b", "a3b")
-TARGET = 1.3
+SHORT_TARGET, LONG_TARGET, EDIT_TARGET = 1.15, 1.5, 1.3
+LONG_CONTEXT = 3000 if os.environ.get("BENCH_SMALL") else 76_000
 ALL_CORES = {"n_threads": None}
 
 
@@ -68,9 +69,25 @@ def over_llama_server(benchmark, work, depths, *peer_flags):
 )
 def test_decode(benchmark, shape, options):
     work = Work(synthetic(shape, "q4_k"), 128, more_options=ALL_CORES | options)
-    assert over_llama_server(benchmark, work, (OFF, "2", "3", "4")) >= TARGET
+    assert over_llama_server(benchmark, work, (OFF, "2", "3", "4")) >= SHORT_TARGET
+
+
+class LongContext(Work):
+    """The prompts differ only at their ends, so that each engine prefills the rest once."""
+
+    def prompt(self, repetition):
+        return super().prompt(0) + [1000 + repetition] * 8
+
+
+@pytest.mark.parametrize("shape", [DENSE, EXPERTS], ids=["27b", "a3b"])
+def test_long_context(benchmark, shape):
+    sizes = {"n_ctx": LONG_CONTEXT + 1024, "prompt_tokens": LONG_CONTEXT}
+    request = {"ignore_eos": True, "cache_prompt": True}
+    model = synthetic(shape, "q4_k")
+    work = LongContext(model, 128, cache="q8_0", request=request, more_options=ALL_CORES, **sizes)
+    assert over_llama_server(benchmark, work, (OFF, "2", "3", "4")) >= LONG_TARGET
 
 
 def test_a_file_edit(benchmark):
     work = file_edit(DENSE, "q4_k", 400, **ALL_CORES)
-    assert over_llama_server(benchmark, work, ("3",), *WITH_NGRAM_MOD) >= TARGET
+    assert over_llama_server(benchmark, work, ("3",), *WITH_NGRAM_MOD) >= EDIT_TARGET

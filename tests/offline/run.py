@@ -23,7 +23,7 @@ WITH_SERVER = "-DLLAMA_BUILD_TOOLS=ON -DLLAMA_BUILD_SERVER=ON"
 WITHOUT_UI = "-DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF"
 # The tests use only these cache types, and each further pair takes long to compile.
 CUDA = "-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native -DGGML_CUDA_FA_QUANTS=f16-f16,q8_0-q8_0"
-BENCHMARKS = "dense", "experts", "cpu_moe", "file_edit"
+BENCHMARKS = "dense", "long_context", "experts", "cpu_moe", "file_edit"
 
 
 def steps(small):
