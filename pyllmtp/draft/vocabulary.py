@@ -53,9 +53,6 @@ class DraftVocabulary:
         self._miss_rate = 0.0
         self.too_narrow = False
 
-    def holds(self, token: int) -> bool:
-        return token < self._rows.common or token in self._places
-
     def learn(self, tokens: Sequence[int]) -> int:
         """Add `tokens`, replacing the oldest when full. Returns how many were new."""
         common, capacity, places = self._rows.common, self._rows.capacity, self._places

@@ -126,7 +126,7 @@ class Service:
     @asynccontextmanager
     async def _admission(self) -> AsyncIterator[Engine]:
         if self._admitted >= self.holder.engine.n_parallel + self.settings.max_queue:
-            self.metrics.refused.inc()
+            self.metrics.n_refused += 1
             raise HTTPException(503, "The queue is full. Try again, or raise --max-queue.")
         self._admitted += 1
         try:

@@ -42,8 +42,9 @@ def test_share_held(benchmark, language, shape):
                 vocabulary.forget()
             vocabulary.learn(tokens[start : start + PROMPT])
             for token in tokens[start + PROMPT : start + PROMPT + ANSWER]:
-                held, whole = held + vocabulary.holds(token), whole + vocabulary.too_narrow
-                scored += vocabulary.holds(token) or vocabulary.too_narrow
+                is_held = token < common or token in vocabulary._places
+                held, whole = held + is_held, whole + vocabulary.too_narrow
+                scored += is_held or vocabulary.too_narrow
                 vocabulary.follow([token])
         counts = {"trimmed": held, "on the whole head": whole, "in all": scored}
         return {name: f"{count / (10 * ANSWER):.1%}" for name, count in counts.items()}
