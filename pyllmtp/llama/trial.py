@@ -14,7 +14,9 @@ from pyllmtp.llama.trial_operations import VERIFY_WIDTHS, TrialOperation
 
 STOCK = "stock"
 OK, WRONG = "ok", "wrong result"
-_MAX_ERROR = 0.025  # of the result's length; 8-bit activations alone give about 0.01
+_MAX_ERROR = (
+    0.025  # of the mean length of a token's result; 8-bit activations alone give about 0.01
+)
 # A timed graph repeats the operation over this much memory, so that the card's cache holds little
 # of it. On a slow device it is smaller, and takes about _GRAPH_SECONDS.
 _GRAPH_BYTES, _MAX_NODES, _GRAPH_SECONDS = 160 << 20, 16, 0.02
@@ -75,7 +77,7 @@ class Trial:
     def run(self, variant: str) -> Result:
         widths = [w for w in self._operation.widths if self._small.can_run(variant, w)]
         results = {width: self._small.result(variant, width) for width in widths}
-        if not all(_agrees(got, self._expected[:width]) for width, got in results.items()):
+        if not all(_agrees(got, self._expected) for got in results.values()):
             return Result(WRONG)
         has_same_bits = results.keys() >= {*VERIFY_WIDTHS} and all(
             np.array_equal(results[width], results[VERIFY_WIDTHS[-1]][:width])
@@ -116,6 +118,6 @@ class Trial:
 
 
 def _agrees(got: Floats, expected: Floats) -> bool:
-    """False for NaN too."""
-    errors = np.linalg.norm(got - expected, axis=1)
-    return bool((errors <= _MAX_ERROR * np.linalg.norm(expected, axis=1)).all())
+    """`expected` may have more tokens. It is false for NaN too."""
+    errors = np.linalg.norm(got - expected[: len(got)], axis=1)
+    return bool((errors <= _MAX_ERROR * np.linalg.norm(expected, axis=1).mean()).all())

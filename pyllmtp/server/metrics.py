@@ -76,8 +76,7 @@ class Metrics(Collector):
             yield CounterMetricFamily(f"llamacpp:{name}", _AS_THERE, value)
         for name, value in {
             "prompt_tokens_seconds": n_computed / (totals["prompt_seconds"] or 1),
-            "predicted_tokens_seconds": totals["completion_tokens"]
-            / (totals["decode_seconds"] or 1),
+            "predicted_tokens_seconds": n_written / (totals["decode_seconds"] or 1),
             "requests_processing": running,
             "requests_deferred": waiting,
             "n_tokens_max": self._longest,

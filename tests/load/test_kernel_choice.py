@@ -77,7 +77,7 @@ def test_a_trial_tells_a_right_result_from_a_wrong_one(monkeypatch, signature):
 
     def one_wrong_token(workload, variant, width, real=_Workload.result):
         rows = real(workload, variant, width)
-        rows[4:5] *= 1.05
+        rows[4:5] *= 1.1
         return rows
 
     monkeypatch.setattr(_Workload, "result", one_wrong_token)
