@@ -110,7 +110,8 @@ def test_with_no_place_for_the_table(passes, monkeypatch, tmp_path):
     assert runs[0] == runs[1]
 
 
-def test_tune_measures_the_table_again(passes, tmp_path):
+def test_tune_measures_the_table_again(passes, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))  # so that no later test finds the profile
     load().close()
     (table,) = tmp_path.glob("tables/*/*/0.json")
     before = table.read_bytes()

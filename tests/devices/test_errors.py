@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pyllmtp import DecodeError, ModelLoadError, PlacementWarning
+from pyllmtp.llama import native
 from pyllmtp.llama.native import lib
 from tests.conftest import PROMPT, load, load_family
 from tests.devices.workers import only
@@ -67,8 +68,16 @@ def test_a_fault_at_each_call_of_a_request(workers, family):
     assert number > 50
 
 
-def test_a_fault_during_a_load(device):
+def test_a_fault_during_a_load(device, monkeypatch):
     """The warm-up gives up a path that fails, with a warning. Any other fault fails the load."""
+
+    def free_with_no_fault(*arguments, free=native._free):
+        """A fault in freeing something is ignored on purpose."""
+        n_calls_left = lib.mtp_fail_device_call(0)
+        free(*arguments)
+        lib.mtp_fail_device_call(n_calls_left)
+
+    monkeypatch.setattr(native, "_free", free_with_no_fault)
     n_calls = count_calls(lambda: load(**device[0]).close())
     numbers = sorted({round(n_calls ** (step / 12)) for step in range(12)})
     outcomes = set()

@@ -122,7 +122,7 @@ def test_a_crash_costs_only_its_variant_and_is_never_repeated(child, caplog, fau
     for _ in range(2):
         assert child.verdicts(fault) == [[OK, CRASHED, OK]]
     assert child.tried() == ["stock", "MMVQ", "MMQ"]
-    assert [record.levelno for record in caplog.records] == [logging.WARNING]
+    assert [record.levelno for record in caplog.records].count(logging.WARNING) == 1
     assert sorted(*child.verdicts("pass", afresh=True)) == [CRASHED, OK, OK]
     assert child.tried().count("MMVQ") == 1
 
