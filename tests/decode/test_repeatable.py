@@ -86,7 +86,7 @@ def test_the_stand_in_does_change_the_text_of_a_request_that_is_planned_by_the_c
 ):
     monkeypatch.setattr(resources, "is_width_invariant", lambda *_: True)
     with load("demo") as engine:
-        texts = {tuple(answer(engine, passes, **SEEDED)[0]) for _ in range(3)}
+        texts = {tuple(engine.generate(PROMPT, **SEEDED).token_ids) for _ in range(3)}
     assert len(texts) > 1
 
 
