@@ -18,7 +18,7 @@ MAX_ROUNDS = 32  # for which one plan is kept
 _N_THRESHOLDS = 5  # confidences that are tried as the one to stop at
 _CHECK_ROUNDS = 2  # the first pays for the change of length, and for the source's catching up
 _CHECK_SHARE = 0.003  # of the time may be lost to checks
-_GROWTH = 5  # young estimates get shorter plans, and a check each time their age grows this much
+_GROWTH = 5  # young estimates get plans this much shorter than their age, and earlier checks
 
 
 class SourceEstimate(NamedTuple):
@@ -150,10 +150,12 @@ def _check(estimates: Estimates, plan: Plan, rate: float) -> Plan | None:
         source.confidences
     )
     cost = costs.verify[length] + costs.draft[index][steps] + costs.change * (length != plan.steps)
-    # A check verifies no long free draft, so even one that seems to cost nothing must be rare.
-    wait = max(MAX_ROUNDS, _CHECK_ROUNDS * (cost - tokens / rate) / _CHECK_SHARE)
-    is_young = estimates.n_rounds >= _GROWTH * estimates.last_check
-    if not is_young and estimates.n_rounds - estimates.last_check < wait:
+    wait = _CHECK_ROUNDS * (cost - tokens / rate) / _CHECK_SHARE  # rounds that earn back its cost
+    if estimates.n_rounds >= _GROWTH * estimates.last_check:
+        wait = (wait - MAX_ROUNDS) / _GROWTH if estimates.last_check else 0
+    else:  # a check verifies no long free draft, so even one that seems to cost nothing is rare
+        wait = max(wait, MAX_ROUNDS)
+    if estimates.n_rounds - estimates.last_check < wait:
         return None
     prices = {0: inf, length: plan.prices[length]}
     return plan._replace(
