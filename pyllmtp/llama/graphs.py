@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from pyllmtp.errors import DecodeError
 from pyllmtp.llama.devices import Device
-from pyllmtp.llama.native import TYPES, Floats, Resource, check, ffi, lib, text_of
+from pyllmtp.llama.native import TYPES, VARIANTS, Floats, Resource, check, ffi, lib, text_of
 
 Tensor = Any
 _CONTEXT_BYTES = 1 << 20  # for the descriptions of tensors and graphs
-_PATTERN_VALUES = 1 << 20
+_PATTERN_VALUES = 1 << 20  # in the random blocks that are repeated to fill a tensor
 
 
 class Backend(Resource):
@@ -84,7 +84,7 @@ class Tensors(Resource):
     def set_variant(self, node: Tensor, variant: str) -> bool:
         """Returns whether the device has that kernel for the node."""
         device = self.backend.device.handle
-        return bool(lib.mtp_set_variant(device, node, variant_names().index(variant)))
+        return bool(lib.mtp_set_variant(device, node, VARIANTS.index(variant)))
 
     def allocate(self) -> None:
         if not (buffer := lib.ggml_backend_alloc_ctx_tensors(self.handle, self.backend.handle)):
@@ -118,15 +118,6 @@ class Tensors(Resource):
         values = np.empty(list(node.ne)[::-1], np.float32)
         lib.ggml_backend_tensor_get(node, ffi.from_buffer(values), 0, values.nbytes)
         return values
-
-
-@functools.cache
-def variant_names() -> list[str]:
-    """The kernels that a GPU may have for an operation. The first is ggml's own choice."""
-    names: list[str] = []
-    while name := lib.mtp_variant_name(len(names)):
-        names.append(text_of(name))
-    return names
 
 
 def size_in_bytes(kind: str, n_values: int) -> int:

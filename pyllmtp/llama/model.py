@@ -11,8 +11,17 @@ from typing import Any, NamedTuple
 from pyllmtp.errors import InvalidOptionError, ModelLoadError
 from pyllmtp.llama.cores import usable_threads
 from pyllmtp.llama.devices import Device
-from pyllmtp.llama.graphs import variant_names
-from pyllmtp.llama.native import Resource, check, encoded, ffi, flush_log, kernel_sets, lib, report
+from pyllmtp.llama.native import (
+    VARIANTS,
+    Resource,
+    check,
+    encoded,
+    ffi,
+    flush_log,
+    kernel_sets,
+    lib,
+    report,
+)
 from pyllmtp.llama.placement import Placement
 from pyllmtp.options import EngineOptions
 
@@ -98,7 +107,7 @@ class Model(Resource):
 
     def use_variants(self, device: Device, signature: str, variants: Sequence[str]) -> None:
         """An operation's kernels for 1, 2, ... tokens. Call this before there is a context."""
-        numbers = [variant_names().index(variant) for variant in variants]
+        numbers = [VARIANTS.index(variant) for variant in variants]
         operation = device.handle, signature.encode()
         lib.mtp_model_choose_variants(self.handle, *operation, numbers, len(numbers))
 

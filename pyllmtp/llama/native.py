@@ -5,6 +5,7 @@ import logging
 import os
 import weakref
 from collections.abc import Callable
+from itertools import count, takewhile
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -91,12 +92,18 @@ def is_portable() -> bool:
     return any(name.startswith("cpu-") for name in BACKEND_MODULES)
 
 
+def _numbered_names(name_of: Callable[[int], Any]) -> list[str]:
+    """The names for 0, 1, 2... up to the first null."""
+    return [text_of(name) for name in takewhile(bool, map(name_of, count()))]
+
+
 def kernel_sets() -> list[str]:
     """The instruction sets for which this CPU can run our kernels, best first."""
-    names: list[str] = []
-    while name := lib.mtp_kernel_set(len(names)):
-        names.append(text_of(name))
-    return names
+    return _numbered_names(lib.mtp_kernel_set)
+
+
+# The kernels that a GPU may have for an operation. The first is ggml's own choice.
+VARIANTS = _numbered_names(lib.mtp_variant_name)
 
 
 def multiplied_types(kernels: str) -> set[str]:

@@ -8,15 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from pyllmtp.llama.devices import cpu
-from pyllmtp.llama.graphs import Backend, Tensors, variant_names
-from pyllmtp.llama.native import Floats
+from pyllmtp.llama.graphs import Backend, Tensors
+from pyllmtp.llama.native import VARIANTS, Floats
 from pyllmtp.llama.trial_operations import VERIFY_WIDTHS, TrialOperation
 
 STOCK = "stock"
 OK, WRONG = "ok", "wrong result"
-_MAX_ERROR = (
-    0.025  # of the mean length of a token's result; 8-bit activations alone give about 0.01
-)
+# Relative to the mean norm of a token's result. 8-bit activations alone give about 0.01.
+_MAX_ERROR = 0.025
 # A timed graph repeats the operation over this much memory, so that the card's cache holds little
 # of it. On a slow device it is smaller, and takes about _GRAPH_SECONDS.
 _GRAPH_BYTES, _MAX_NODES, _GRAPH_SECONDS = 160 << 20, 16, 0.02
@@ -72,7 +71,7 @@ class Trial:
 
     def variants(self) -> list[str]:
         """Those that the device has for this operation, with STOCK first."""
-        return [variant for variant in variant_names() if self._small.can_run(variant, 1)]
+        return [variant for variant in VARIANTS if self._small.can_run(variant, 1)]
 
     def run(self, variant: str) -> Result:
         widths = [w for w in self._operation.widths if self._small.can_run(variant, w)]

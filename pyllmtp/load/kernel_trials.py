@@ -43,7 +43,7 @@ def trial_results(
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # two processes would spoil each other's timings
-            results = _replaced(_read(path), {_STARTED: CRASHED})
+            results = _read(path)
             for signature in results.keys() & signatures if afresh else ():
                 kept = {v: r for v, r in results[signature].items() if r.verdict == CRASHED}
                 results[signature] = {STOCK: Result(_WAITING)} | kept
@@ -57,7 +57,7 @@ def trial_results(
             error,
         )
     # Only what is stored counts, so that the next start makes the same choice.
-    return _replaced(_read(path), {_STARTED: CRASHED})
+    return _read(path)
 
 
 def _try_unfinished(
@@ -71,12 +71,12 @@ def _try_unfinished(
         try:
             child = subprocess.run(command, env=environment, capture_output=True, timeout=seconds)
         except subprocess.TimeoutExpired:
-            results = _replaced(_read(path), {_STARTED: OUT_OF_TIME})
+            results = _read(path, if_started=OUT_OF_TIME)
             break
         except KeyboardInterrupt:
-            _write(path, _replaced(_read(path), {_STARTED: _WAITING}))
+            _write(path, _read(path, if_started=_WAITING))
             raise
-        before, results = results, _replaced(_read(path), {_STARTED: CRASHED})
+        before, results = results, _read(path)
         if child.returncode:
             logger.warning(
                 "A trial of kernels on %s failed, so that kernel will not be used: %s",
@@ -137,9 +137,11 @@ def _replaced(results: Results, verdicts: Mapping[str, str]) -> Results:
     }
 
 
-def _read(path: Path) -> Results:
+def _read(path: Path, if_started: str = CRASHED) -> Results:
+    """A variant that was started and never finished gets the verdict `if_started`."""
     state = cost_files.read_state(path, FORMAT, VERSION)[1] or {}
-    return {s: {v: Result(*fields) for v, fields in each.items()} for s, each in state.items()}
+    results = {s: {v: Result(*fields) for v, fields in each.items()} for s, each in state.items()}
+    return _replaced(results, {_STARTED: if_started})
 
 
 def _write(path: Path, results: Results) -> None:

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from pyllmtp.llama.graphs import variant_names
 from pyllmtp.llama.library import BACKEND_FOLDER
+from pyllmtp.llama.native import VARIANTS
 from tests.devices.conftest import GPUS
 from tests.makers import ROOT, llama_cpp
 from tests.programs import program
@@ -51,7 +51,7 @@ def binary(tmp_path_factory):
 def test_attention(binary, monkeypatch, gpu, variant):
     if variant == "one read, scalar" and "Vulkan" not in gpu:
         pytest.skip("only Vulkan has this variant")
-    monkeypatch.setenv("VARIANT", str(variant_names().index(variant)))
+    monkeypatch.setenv("VARIANT", str(VARIANTS.index(variant)))
     monkeypatch.setenv("DEVICE", gpu)
     command = [binary, "test", "-b", gpu, "-o", "FLASH_ATTN_EXT", "-p", SHAPES]
     # ggml looks for its back ends in the working folder.
