@@ -30,7 +30,7 @@ class DecodeError(PyllmtpError):
 
 
 class PlacementWarning(UserWarning):
-    """Work that was meant for a GPU runs elsewhere, or by a slow path."""
+    """Memory is short, or work that was meant for a GPU runs elsewhere or by a slow path."""
 
 
 class ProfileWarning(UserWarning):

@@ -94,6 +94,14 @@ def _no_kernel_trials():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_expert_cache_by_chance():
+    """Whether the plan takes one would depend on this machine's speeds."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pyllmtp.load.plan.expert_speeds", lambda *_: None)
+        yield
+
+
 @pytest.fixture
 def cheap_checkpoints(monkeypatch):
     """Boundaries and stop strings get their checkpoints, however slow or busy the machine is."""

@@ -5,7 +5,7 @@ from typing import Any
 from pyllmtp.bench.changes import describe_changes
 from pyllmtp.bench.report import Results, Table
 from pyllmtp.bench.rows import Row
-from pyllmtp.bench.sweep import US
+from pyllmtp.bench.sweep import SETUP_FIELDS, US
 
 _SPEEDS = {"decode_tps": "decode", "prompt_tps": "prefill"}
 
@@ -13,11 +13,11 @@ _SPEEDS = {"decode_tps": "decode", "prompt_tps": "prefill"}
 class Comparison:
     def __init__(self, old: Results, facts: dict[str, Any], rows: list[Row]) -> None:
         before, now = ([r for r in some if r["engine"] == US] for some in (old["rows"], rows))
-        # Where each run has one model, device or cache type, those two are compared.
+        # Where each run has one model, device, cache type or n_ubatch, those two are compared.
         fields = ["workload", "context", "depth"]
         fields += [
             name
-            for name in ("model", "device", "cache")
+            for name in SETUP_FIELDS
             if any(len({row[name] for row in some}) > 1 for some in (before, now))
         ]
         by_key = {tuple(row[name] for name in fields): row for row in before}

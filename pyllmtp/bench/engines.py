@@ -15,6 +15,7 @@ from pyllmtp.results import Completion
 
 OFF, ADAPTIVE, NGRAM = "off", "adaptive", "ngram"  # a depth is one of these, or a number as text
 _WARM_UP = list(range(500, 532))
+_PEER_BATCH = 2048  # its default n_batch, which would cap a larger n_ubatch
 _SHARED_FLAGS = {
     "n_ctx": "-c",
     "n_parallel": "-np",
@@ -25,6 +26,7 @@ _SHARED_FLAGS = {
     "cache_type_v": "-ctv",
     "n_gpu_layers": "-ngl",
     "n_cpu_moe": "--n-cpu-moe",
+    "moe_cache_mib": "--moe-cache-mib",
     "override_tensor": "-ot",
     "tensor_split": "-ts",
     "devices": "-dev",
@@ -115,6 +117,8 @@ class Theirs:
                     flag,
                     ",".join(map(str, value)) if isinstance(value, list) else str(value),
                 ]
+        if not options.get("n_batch") and (options.get("n_ubatch") or 0) > _PEER_BATCH:
+            flags += ["-b", str(options["n_ubatch"])]
         self.peer = Peer(binary, model, *flags, *more)
         self.pid = self.peer.process.pid
 

@@ -18,10 +18,10 @@ from pyllmtp.bench.workloads import workloads
 from pyllmtp.errors import InvalidOptionError
 from pyllmtp.llama.devices import backend_features
 from pyllmtp.llama.model import choose_kernels
-from pyllmtp.load.engine_files import EngineFiles, find_with_options
+from pyllmtp.load.engine_files import EngineFiles, find_with_profile
 from pyllmtp.load.machine import machine
 from pyllmtp.models.locate import Name
-from pyllmtp.options import EngineOptions, spec_types
+from pyllmtp.options import EngineOptions, resolve, spec_types
 
 # Version 1 has only `model`, `counts` and `ratios`. Before version 3, `passes` left out draft steps
 # and the verifies on a device.
@@ -56,11 +56,12 @@ def measure(
     """`timer` gets only the requests with the caller's own options."""
     if isinstance(prompts, str):
         raise InvalidOptionError("prompts takes a list of texts.")
-    files, options = find_with_options(model, {"n_ctx": 2048, **given})
+    files, tuned = find_with_profile(model, {"n_ctx": 2048, **given})
+    options = resolve(EngineOptions, tuned)
     can_draft = bool(options["n_max"]) and spec_types(options) != {"none"}
     depth, free_before = _FIXED_DEPTH if can_draft else OFF, free_gpu_memory()
     with ExitStack() as stack:
-        warm_up(ours := stack.enter_context(closing(Ours(files, options))))
+        warm_up(ours := stack.enter_context(closing(Ours(files, tuned))))
         work = _Work(ours, prompts, max_tokens)
         record: Record = {"version": VERSION, "model": files.model.fingerprint}
         record |= _counts(work, ours, depth)
@@ -76,7 +77,7 @@ def measure(
         }
         runs = {"timed": (ours, ADAPTIVE), "plain": (ours, OFF)}
         if setup["kernels"] != "stock" and _fits_twice(files, setup["placement"]):
-            stock = stack.enter_context(closing(Ours(files, options | {"kernels": "stock"})))
+            stock = stack.enter_context(closing(Ours(files, tuned | {"kernels": "stock"})))
             warm_up(stock)
             runs |= {"ours": (ours, depth), "stock": (stock, depth)}
         samples = work.in_turns(runs, timer)

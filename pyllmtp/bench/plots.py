@@ -1,4 +1,4 @@
-"""Speed by depth, speed by context length, and acceptance by position."""
+"""Plots of speed by depth and by context length, and of acceptance by position."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -11,9 +11,14 @@ from matplotlib.figure import Figure
 from pyllmtp.bench.engines import ADAPTIVE, NGRAM, OFF
 from pyllmtp.bench.report import heading
 from pyllmtp.bench.rows import Row
-from pyllmtp.bench.sweep import US
+from pyllmtp.bench.sweep import SETUP_FIELDS, US
 
 _SPEED = "decode, tokens a second"
+_BY_CONTEXT = {  # a row's figure, and its label
+    "speed_by_context.png": ("decode_tps", _SPEED),
+    "prefill_by_context.png": ("prompt_tps", "prefill, tokens a second"),
+    "first_token_by_context.png": ("first_token_seconds", "seconds to the first token"),
+}
 
 
 def write_plots(
@@ -45,14 +50,13 @@ def _comparison(pairs: list[tuple[str, Row, Row]]) -> Figure:
 
 
 def _figures(rows: list[Row]) -> dict[str, Figure]:
-    varied = [n for n in ("model", "device", "cache", "engine") if len({r[n] for r in rows}) > 1]
+    varied = [n for n in (*SETUP_FIELDS, "engine") if len({r[n] for r in rows}) > 1]
 
     def series(chosen: Iterable[Row], more: Callable[[Row], str]) -> dict[str, list[Row]]:
         groups = defaultdict(list)
         for row in chosen:
-            groups[", ".join(filter(None, [*(row[n] for n in varied), more(row)])) or US].append(
-                row
-            )
+            names = [f"{n} {row[n]}" if n == "n_ubatch" else row[n] for n in varied]
+            groups[", ".join(filter(None, [*names, more(row)])) or US].append(row)
         return groups
 
     short = [row for row in rows if not row["context"]] or rows
@@ -64,10 +68,11 @@ def _figures(rows: list[Row]) -> dict[str, Figure]:
     figure.axes[0].set_ylabel(_SPEED)
     figures = {"speed_by_depth.png": figure}
 
-    figure = Figure((7, 4.5), layout="constrained")
     growing = [row for row in rows if row["context"] or row["workload"] == "chat"]
-    _by_context(figure.subplots(), series(growing, lambda row: f"depth {row['depth']}"))
-    figures["speed_by_context.png"] = figure
+    for name, (measure, label) in _BY_CONTEXT.items():
+        axes = figures.setdefault(name, Figure((7, 4.5), layout="constrained")).subplots()
+        _by_context(axes, series(growing, lambda row: f"depth {row['depth']}"), measure)
+        axes.set(xlabel="tokens of prompt", ylabel=label, xlim=0, ylim=0)
 
     figure = Figure((7, 4.5), layout="constrained")
     drafting = [row for row in rows if row["acceptance_by_position"]]
@@ -101,13 +106,12 @@ def _by_depth(axes: Any, groups: dict[str, list[Row]]) -> None:
     axes.set_xlabel("draft depth")
 
 
-def _by_context(axes: Any, groups: dict[str, list[Row]]) -> None:
+def _by_context(axes: Any, groups: dict[str, list[Row]], measure: str) -> None:
     for label, rows in groups.items():
         rows.sort(key=lambda row: row["prompt_tokens"])
-        speeds, errors = _speeds(rows)
+        speeds, errors = _speeds(rows, measure)
         line = "o-" if rows[0]["engine"] == US else "s--"
         axes.errorbar([row["prompt_tokens"] for row in rows], speeds, errors, fmt=line, label=label)
-    axes.set(xlabel="tokens of prompt", ylabel=_SPEED, xlim=0, ylim=0)
 
 
 def _by_position(axes: Any, groups: dict[str, list[Row]]) -> None:
@@ -118,9 +122,9 @@ def _by_position(axes: Any, groups: dict[str, list[Row]]) -> None:
     axes.set(xlabel="position in the draft", ylabel="accepted, % of rounds", ylim=(0, 102))
 
 
-def _speeds(rows: list[Row]) -> tuple[list[float], list[list[float]]]:
+def _speeds(rows: list[Row], measure: str = "decode_tps") -> tuple[list[float], list[list[float]]]:
     """Medians, and the distances down and up to the slowest and the fastest repetition."""
-    spreads = [row["decode_tps"] for row in rows]
+    spreads = [row[measure] for row in rows]
     errors = [[s.median - s.low for s in spreads], [s.high - s.median for s in spreads]]
     return [spread.median for spread in spreads], errors
 

@@ -10,11 +10,12 @@ from pydantic import BaseModel, StrictFloat, StrictInt, ValidationError
 
 from pyllmtp.bench.repetitions import Spread
 from pyllmtp.bench.rows import Row
+from pyllmtp.bench.sweep import SETUP_FIELDS
 from pyllmtp.errors import InvalidOptionError, PyllmtpError
 from pyllmtp.system.storage import replacing
 from pyllmtp.system.text_files import read_text
 
-FORMAT, VERSION = "pyllmtp-bench", 1
+FORMAT, VERSION = "pyllmtp-bench", 2
 Table = list[list[str]]  # the first line is the header
 Results = dict[str, Any]  # the document of results.json
 
@@ -29,7 +30,7 @@ def sweep_table(rows: list[Row]) -> Table:
     def over(peer: str) -> Callable[[Row], str]:
         return lambda row: format(row["over_peers"].get(peer) or "")
 
-    varied = [n for n in ("model", "device", "cache", "engine") if len({r[n] for r in rows}) > 1]
+    varied = [n for n in (*SETUP_FIELDS, "engine") if len({r[n] for r in rows}) > 1]
     peers = dict.fromkeys(peer for row in rows for peer in row["over_peers"])
     columns: dict[str, Callable[[Row], str]] = {
         "workload": lambda row: f"{row['workload']} {row['context'] or ''}".strip(),
@@ -119,6 +120,7 @@ class _ComparedRow(BaseModel):
     workload: str
     context: StrictInt
     depth: str
+    n_ubatch: str = ""  # version 1 has none
     decode_tps: _Figures
     prompt_tps: _Figures
 
@@ -153,7 +155,7 @@ def read_results(path: Path) -> Results:
         raise InvalidOptionError(
             f"{file} has been changed since it was written: {place}: {problem}. Correct it there."
         ) from None
-    return document
+    return document | {"rows": [{"n_ubatch": ""} | row for row in document["rows"]]}
 
 
 def _spread_or_dict(fields: dict[str, Any]) -> Any:

@@ -18,8 +18,8 @@ _SPREADS = (
 
 
 def summarize(samples: Samples) -> list[Row]:
-    places = list(dict.fromkeys(key[:5] for key in samples))
-    keys = sorted(samples, key=lambda key: (places.index(key[:5]), key.engine != US))
+    places = list(dict.fromkeys(key.task for key in samples))
+    keys = sorted(samples, key=lambda key: (places.index(key.task), key.engine != US))
     return [key._asdict() | _figures(samples[key]) | _ratios(key, samples) for key in keys]
 
 
@@ -57,7 +57,7 @@ def _ratios(key: RowKey, samples: Samples) -> Row:
         empty = Spread.of_ratios(speeds(key), speeds(key._replace(workload="chat", context=0)))
         row["drop_from_empty"] = empty and 1 - empty.median
     rivals = [
-        other for other in samples if other[:5] == key[:5] and other.engine != US == key.engine
+        other for other in samples if other.task == key.task and other.engine != US == key.engine
     ]
     best = {r.engine: r for r in sorted(rivals, key=lambda rival: statistics.median(speeds(rival)))}
     return row | {

@@ -1,4 +1,4 @@
-"""Models, devices, cache types and depths, in alternation. One model is in memory at a time."""
+"""Models, devices, caches, batch sizes and depths, in alternation. One is loaded at a time."""
 
 import random
 import secrets
@@ -29,6 +29,7 @@ from pyllmtp.load.engine_files import EngineFiles
 from pyllmtp.options import EngineOptions, resolve, spec_types
 
 US = "pyllmtp"
+SETUP_FIELDS = "model", "device", "cache", "n_ubatch"  # of a row
 
 
 class RowKey(NamedTuple):
@@ -39,6 +40,12 @@ class RowKey(NamedTuple):
     context: int
     engine: str
     depth: str
+    n_ubatch: str = ""  # if the sweep varies it
+
+    @property
+    def task(self) -> "RowKey":
+        """What the rows that are compared with this one have in common."""
+        return self._replace(engine="", depth="")
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class Setup:
     files: EngineFiles
     device: str
     cache: str
+    n_ubatch: str
     options: dict[str, Any]
 
     @property
@@ -54,8 +62,8 @@ class Setup:
         return self.files.model.path
 
     @property
-    def key(self) -> tuple[str, str, str]:
-        return self.model, self.device, self.cache
+    def key(self) -> tuple[str, str, str, str]:
+        return self.model, self.device, self.cache, self.n_ubatch
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,7 @@ class Sweep:
     models: list[str]
     devices: list[str]
     cache_types: list[str]
+    ubatches: list[str]  # an empty one is left to the options
     depths: list[str]
     workloads: list[Workload]
     repetitions: int
@@ -84,7 +93,7 @@ class Sweep:
     def __post_init__(self) -> None:
         self._entries = [entry for setup in self._setups() for entry in self._entries_of(setup)]
         self._prompts: dict[tuple[Any, ...], list[list[int]]] = {}
-        self._heads: dict[tuple[str, str, str], Path | None] = {}  # those our engines loaded
+        self._heads: dict[tuple[str, ...], Path | None] = {}  # those our engines loaded
 
     @property
     def size(self) -> int:
@@ -99,12 +108,14 @@ class Sweep:
         longest = max(w.prompt_tokens + w.max_tokens for w in self.workloads) + 64
         fixed = [int(depth) for depth in self.depths if depth.isdigit()]
         found: dict[str, EngineFiles] = {}
-        for model, device, cache in product(self.models, self.devices, self.cache_types):
+        varied = self.models, self.devices, self.cache_types, self.ubatches
+        for model, device, cache, n_ubatch in product(*varied):
             # No workload has images, and a projector would count as our memory but not a peer's.
             options = {"n_ctx": longest, "profile": False, "mmproj": None} | self.options
             options |= {"devices": device.replace("+", ",")} if device != "auto" else {}
             if cache != options.get("cache_type_k") or len(self.cache_types) > 1:
                 options |= {"cache_type_k": cache, "cache_type_v": cache}
+            options |= {"n_ubatch": n_ubatch} if n_ubatch else {}
             checked = resolve(EngineOptions, options)
             if model not in found:
                 found[model] = EngineFiles.find(model, checked)
@@ -112,7 +123,7 @@ class Sweep:
             options["n_max"] = max([checked["n_max"], *fixed])
             twins = sum(Path(other).name == Path(model).name for other in self.models) > 1
             label = model if twins else found[model].model.path.stem
-            yield Setup(label, found[model], device, cache, options)
+            yield Setup(label, found[model], device, cache, n_ubatch, options)
 
     def _entries_of(self, setup: Setup) -> Iterator[Entry]:
         # With no head or drafter, every fixed depth is plain decoding. Adaptive still has lookup.
@@ -156,8 +167,8 @@ class Sweep:
                 figures |= {"load_seconds": load_seconds, "host_bytes": host_memory(engine.pid)}
                 figures["gpu_bytes"] = max(0, free - free_gpu_memory())
                 name = peer_name(entry.binary) if entry.binary else US
-                where = *setup.key, workload.name, workload.context
-                yield RowKey(*where, name, depth), figures
+                where = setup.model, setup.device, setup.cache, workload.name, workload.context
+                yield RowKey(*where, name, depth, setup.n_ubatch), figures
 
     def _write_prompts(self, setup: Setup, engine: Engine) -> None:
         """For all repetitions at once. Our engine runs first, so the peers find them ready."""

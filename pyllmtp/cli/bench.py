@@ -26,7 +26,7 @@ from pyllmtp.bench.rows import Row, Samples, summarize
 from pyllmtp.bench.sweep import Sweep
 from pyllmtp.bench.workloads import MAX_CONTEXT, MAX_OUTPUT, Workload, workloads
 from pyllmtp.cli.flags import listed
-from pyllmtp.cli.launch import MODEL_HELP, Launch, add_launch_flags, launch_of
+from pyllmtp.cli.launch import MODEL_HELP, Launch, add_launch_flags, launch_of, without_secrets
 from pyllmtp.cli.log import each_message_once
 from pyllmtp.errors import InvalidOptionError, PyllmtpError
 from pyllmtp.llama.cores import usable_threads
@@ -38,7 +38,6 @@ _NAMES = "chat", "coding", "edit", "agent", "long"
 _SAMPLING = (
     "temperature top_k top_p min_p repeat_penalty presence_penalty frequency_penalty".split()
 )
-_SECRET_FLAGS = "--api-key", "--api_key", "-hft", "--hf-token", "--hf_token"
 _CHARACTERS_A_TOKEN = 3  # in the long workload's text, for a server whose tokenizer we lack
 
 
@@ -63,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Devices to compare, such as Vulkan0,ROCm0,none. A+B uses both.",
     )
     add("--cache-types", type=listed, metavar="TYPES", help="Such as f16,q8_0.")
+    add("--each-ubatch", type=listed, metavar="N,...", help="Values of n_ubatch to compare.")
     add("--turns", type=int, help="Repetitions of each row. Default: 3.")
     add("--compare", type=Path, metavar="OLD", help="An earlier --out, to show beside this run.")
     add(
@@ -118,11 +118,7 @@ def main(args: argparse.Namespace) -> None:
 
 def _command(args: argparse.Namespace) -> str:
     """As it was typed, without keys or folders."""
-    words = list(args.arguments)
-    for i, word in enumerate(args.arguments):
-        flag, equals, _ = word.partition("=")
-        if flag in _SECRET_FLAGS:
-            words[i + (not equals)] = f"{flag}=KEY" if equals else "KEY"
+    words = without_secrets(args.arguments)
     return shlex.join(
         ["pyllmtp", "bench", *(Path(w).name if Path(w).is_absolute() else w for w in words)]
     )
@@ -176,6 +172,7 @@ def _local(
         models,
         args.each_device,
         caches,
+        args.each_ubatch or [""],
         _depths(args),
         _workloads(args),
         turns,

@@ -14,11 +14,11 @@ from pyllmtp.cli.log import each_message_once
 from pyllmtp.errors import PyllmtpError
 from pyllmtp.llama.devices import Device, choose_devices, cpu
 from pyllmtp.llama.missing_gpu import why_no_gpu
-from pyllmtp.load.engine_files import find_with_options, named_model
+from pyllmtp.load.engine_files import find_with_profile, named_model
 from pyllmtp.load.kernel_choice import KernelChoice
 from pyllmtp.load.machine import machine
-from pyllmtp.load.plan import gib
-from pyllmtp.options import EngineOptions
+from pyllmtp.load.plan_messages import gib
+from pyllmtp.options import EngineOptions, resolve
 
 _SECONDS = 90  # for all the devices together, not counting loads
 _DEFAULTS = {"n_ctx": 2048, "mmproj": None}
@@ -33,8 +33,8 @@ def main(args: argparse.Namespace) -> None:
     launch = launch_of(args, uses=())
     model, flags = str(named_model(launch.model("demo"))), launch.engine
     options: dict[str, Any] = _DEFAULTS | flags | {"cache_dir": None}
-    files, resolved = find_with_options(model, options)
-    groups = _device_groups(resolved)
+    files, tuned = find_with_profile(model, options)
+    groups = _device_groups(resolve(EngineOptions, tuned))
 
     head = "inside it" if files.head_inside else files.head.path.name if files.head else "none"
     shown = (name if name in _PRIVATE_OPTIONS else f"{name}={v}" for name, v in flags.items())

@@ -7,7 +7,7 @@ from typing import Any
 from pyllmtp.llama.devices import backend_features, local_devices
 from pyllmtp.llama.missing_gpu import gpu_problems, why_no_gpu
 from pyllmtp.load.machine import build, hardware
-from pyllmtp.load.plan import gib
+from pyllmtp.load.plan_messages import gib
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

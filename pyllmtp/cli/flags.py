@@ -131,5 +131,5 @@ def as_flags(options: dict[str, Any]) -> list[str]:
     for name, value in options.items():
         text = words[value] if isinstance(value, bool) else value
         flag = next(flag for flag in flags_of(EngineOptions, name) if flag.startswith("--"))
-        flags += [flag, ",".join(text) if isinstance(text, list) else str(text)]
+        flags += [flag, ",".join(map(str, text)) if isinstance(text, list) else str(text)]
     return flags

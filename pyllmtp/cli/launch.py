@@ -18,6 +18,7 @@ from pyllmtp.options import MAX_DEPTH, EngineOptions, RequestOptions, resolve
 
 MODEL_HELP = "A GGUF file, owner/repo[:quant] on Hugging Face, or `demo`."
 REMEDIES = {flag: row.remedy for row in REFUSED for flag in row.flags.split()}
+_SECRET_FLAGS = "--api-key", "-hft", "--hf-token"
 _MODEL_FLAGS = "-m", "--model", "-hf", "-hfr", "--hf-repo"
 
 
@@ -103,6 +104,15 @@ def launch_of(args: argparse.Namespace, uses: Collection[str] | None = None) -> 
         if unused := sorted(name.replace("_", "-") for name in others if name not in uses):
             say(f"pyllmtp: this command does not use --{', --'.join(unused)}.")
     return launch
+
+
+def without_secrets(arguments: list[str]) -> list[str]:
+    words = list(arguments)
+    for i, word in enumerate(arguments):
+        flag, equals, _ = word.partition("=")
+        if flag.replace("_", "-") in _SECRET_FLAGS:
+            words[i + (not equals)] = f"{flag}=KEY" if equals else "KEY"
+    return words
 
 
 def say(line: str) -> None:

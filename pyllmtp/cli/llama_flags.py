@@ -96,7 +96,7 @@ IGNORED = [
         --spec-draft-poll --poll-draft --spec-draft-cpu-mask-batch -Cbd --cpu-mask-batch-draft
         --spec-draft-cpu-strict-batch --cpu-strict-batch-draft --spec-draft-prio-batch
         --prio-batch-draft --spec-draft-poll-batch --poll-batch-draft --spec-draft-n-ubatch""",
-        "A drafter shares the model's threads and batch size.",
+        "A drafter shares the model's threads, and has a batch size of its own.",
     ),
     Ignored(
         "",
@@ -124,7 +124,7 @@ IGNORED = [
     ),
     Ignored(
         "--repack -nr --no-repack --no-host --no-warmup -nocb --no-cont-batching --perf",
-        "-lzm --lazy-mode --moe-cache-cpu-share --mtmd-batch-max-tokens",
+        "--mtmd-batch-max-tokens",
         "It affects only speed and memory, and pyllmtp keeps its own choice.",
     ),
     Ignored("", "--keep", "The context never shifts."),

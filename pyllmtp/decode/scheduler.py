@@ -25,7 +25,6 @@ from pyllmtp.results import Slot
 # if another request is waiting. It resumes from the prefix cache when its reader has caught up.
 MAX_UNREAD_CHUNKS = 32
 _MAX_PREFILL_SECONDS = 0.5  # for which prompts may delay the rounds of other requests
-_MIN_PREFILL_BATCH = 32  # tokens; smaller batches are much slower for each token
 _CACHE_POLL_SECONDS = 0.1
 
 
@@ -182,7 +181,7 @@ class Scheduler:
         max_tokens = min([sequence.n_uncomputed, *to_checkpoints])
         if len(self._running) > 1:
             affordable = int(self._prefill_tps * _MAX_PREFILL_SECONDS)
-            max_tokens = min(max_tokens, max(_MIN_PREFILL_BATCH, affordable))
+            max_tokens = min(max_tokens, max(self._target.min_prefill_batch, affordable))
 
         self._count_pass(1)
         count, hidden = self._target.prefill(sequence, max_tokens)
@@ -198,7 +197,7 @@ class Scheduler:
         sequence.stats.prompt_seconds += seconds
         sequence.publish_progress()
         self._prefill_seconds += seconds
-        if max_tokens >= _MIN_PREFILL_BATCH:
+        if max_tokens >= self._target.min_prefill_batch:
             self._prefill_tps = count / seconds
 
     def _decode_batches(self) -> list[list[SequenceState]]:

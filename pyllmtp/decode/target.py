@@ -12,6 +12,8 @@ from pyllmtp.llama.hidden import HiddenRows
 from pyllmtp.llama.logits import Logits
 from pyllmtp.llama.vision import ImageChunk
 
+_MIN_PREFILL_BATCH = 32
+
 
 class TargetOutput(NamedTuple):
     """One row for a sequence's newest token, and one for each of its draft tokens."""
@@ -22,6 +24,8 @@ class TargetOutput(NamedTuple):
 
 class Target(Protocol):
     """The model whose text we want. It changes its own cache, and never a sequence."""
+
+    min_prefill_batch: int  # tokens; smaller batches are much slower for each token
 
     def prefill(self, sequence: SequenceState, max_tokens: int) -> tuple[int, HiddenRows]:
         """Compute the next image chunk or batch of tokens. Returns their number and hidden rows."""
@@ -34,8 +38,10 @@ class Target(Protocol):
 
 
 class ModelTarget:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, uploads_experts: bool = False) -> None:
         self._context = context
+        # An upload of the experts takes as long for a short batch as for a long one.
+        self.min_prefill_batch = max(_MIN_PREFILL_BATCH, uploads_experts * context.n_ubatch // 4)
         # A recurrent state rolls back only as far as llama.cpp keeps snapshots of it. For a longer
         # draft we save the state first, and after a rejection decode the accepted tokens again.
         self.max_rollback = context.snapshots if context.model.recurrent else MAX_DRAFT_TOKENS

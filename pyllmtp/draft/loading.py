@@ -75,7 +75,7 @@ class NetworkLoader:
         """Call this last. `backlog_width` is the size of the rows that it keeps, if any."""
         setup, memory = self._setup, self._memory
         has_own_weights = self.model is not setup.target.model
-        for device, weights, cache, compute in self.context.memory():
+        for device, weights, cache, compute, _ in self.context.memory():
             memory[device] += cache + compute + (weights if has_own_weights else 0)
         n_rows = min(setup.slot_size, (self.window or WINDOW) + setup.target.n_batch)
         memory["CPU"] += setup.options["n_parallel"] * n_rows * 4 * backlog_width

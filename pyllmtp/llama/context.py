@@ -27,6 +27,7 @@ from pyllmtp.options import MAX_DEPTH, EngineOptions
 State = dict[str, NDArray[Any]]  # a sequence's saved parts, by name
 DrafterKind = Literal["head", "shared cache head", "model", "encoder", "block"]
 
+_MAX_DRAFTER_UBATCH = 512  # a drafter is too small to gain from more, which costs memory
 _EXTENTS = {True: lib.MTP_STATE_WHOLE, False: lib.MTP_STATE_PARTIAL}
 _REMEDY = (
     "Lower n_ctx if memory ran out. A quantized cache type needs a head size that its blocks "
@@ -57,6 +58,7 @@ class DeviceMemory(NamedTuple):
     weights: int
     cache: int
     compute: int
+    mappable: int  # of the weights
 
 
 class Operation(NamedTuple):
@@ -107,6 +109,8 @@ class Context(Resource):
             params.ctx_type = lib.LLAMA_CONTEXT_TYPE_MTP
         if kind == "encoder":  # llama.cpp reserves logits for every token of such a model's batch
             params.n_batch = params.n_ubatch = min(params.n_ubatch, max(64, params.n_seq_max))
+        elif kind != "shared cache head":  # whose view of the model's cache depends on n_ubatch
+            params.n_batch = params.n_ubatch = min(params.n_ubatch, _MAX_DRAFTER_UBATCH)
         params.ctx_other = target.llama
         params.kv_unified |= kind != "shared cache head"  # any slots can then share a pass
         params.n_outputs_max_per_seq = MAX_DEPTH + 1 if kind == "block" else 1

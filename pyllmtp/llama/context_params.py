@@ -34,6 +34,7 @@ def model_context_params(
     params.n_outputs_max = min(max(params.n_seq_max * (MAX_DEPTH + 1), longest), params.n_ubatch)
     params.n_outputs_max_per_seq = longest
     params.moe_cache_size = options["moe_cache_mib"] << 20
+    params.moe_cache_cpu_share = options["moe_cache_cpu_share"]
     return params
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from pyllmtp.system.sysfs import system_value
+from pyllmtp.system.sysfs import cgroup_folders, system_value
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -34,7 +34,6 @@ def _cpu_list(text: str) -> set[int]:
 
 def _quotas(root: Path) -> list[int]:
     base = root / "sys/fs/cgroup"
-    own = Path(system_value(root / "proc/self/cgroup").rpartition("0::/")[2])
-    limits = [system_value(base / group / "cpu.max").split() for group in (own, *own.parents)]
+    limits = [system_value(folder / "cpu.max").split() for folder in cgroup_folders(root)]
     limits.append([system_value(base / f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period")])
     return [int(pair[0]) // int(pair[1]) for pair in limits if pair and pair[0].isdigit()]

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-import psutil
-
 from pyllmtp.errors import InvalidOptionError, ModelLoadError, PyllmtpError
 from pyllmtp.llama.missing_gpu import why_no_gpu
 from pyllmtp.llama.native import check, failure, ffi, lib, report, text_of
+from pyllmtp.system.memory import host_memory
 
 _KINDS = {
     lib.GGML_BACKEND_DEVICE_TYPE_CPU: "CPU",
@@ -38,6 +37,18 @@ class Device:
         return self.kind == "integrated GPU" or self.backend == "MTL"
 
     @property
+    def can_pin(self) -> bool:
+        """Whether it has pinned host memory, from which uploads are faster."""
+        return bool(lib.ggml_backend_dev_host_buffer_type(self.handle))
+
+    @property
+    def pci_address(self) -> str:
+        """Empty if its back end gives none."""
+        properties = ffi.new("struct ggml_backend_dev_props *")
+        lib.ggml_backend_dev_get_props(self.handle, properties)
+        return text_of(properties.device_id) if properties.device_id else ""
+
+    @property
     def has_variants(self) -> bool:
         """Whether we can choose among its kernels."""
         return bool(lib.mtp_has_variants(self.handle))
@@ -49,8 +60,7 @@ class Device:
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
         if self.kind == "CPU":  # ggml counts all of it as free
-            host = psutil.virtual_memory()
-            return host.available, host.total
+            return host_memory()
         sizes = ffi.new("size_t[2]")
         lib.ggml_backend_dev_memory(self.handle, sizes, sizes + 1)
         return sizes[0], sizes[1]
@@ -91,11 +101,7 @@ def _distinct(devices: list[Device]) -> list[Device]:
     """If two back ends see the same card, only the first one's device is used."""
     by_card: dict[str, Device] = {}
     for device in devices:
-        properties = ffi.new("struct ggml_backend_dev_props *")
-        lib.ggml_backend_dev_get_props(device.handle, properties)
-        by_card.setdefault(
-            text_of(properties.device_id) if properties.device_id else device.name, device
-        )
+        by_card.setdefault(device.pci_address or device.name, device)
     return [d for d in by_card.values() if d.kind == "GPU" or d.backend == devices[0].backend]
 
 

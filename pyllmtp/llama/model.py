@@ -34,6 +34,13 @@ class _Pieces(NamedTuple):
     ends_turn: Sequence[int]
 
 
+class LayerShape(NamedTuple):
+    device: str
+    state_bytes: int  # of one sequence, if the layer is recurrent
+    cached_values: int  # of one token, in K and V
+    has_window: bool
+
+
 class Model(Resource):
     def __init__(
         self,
@@ -68,6 +75,7 @@ class Model(Resource):
         params.load_mode = lib.llama_load_mode_from_str(
             b"none" if dry else options["load_mode"].encode()
         )
+        params.lazy_mode = getattr(lib, f"LLAMA_LAZY_MODE_{options['lazy_mode'].upper()}")
         params.progress_callback = lib.report_load_progress
         params.progress_callback_user_data = progress.handle
 
@@ -119,12 +127,19 @@ class Model(Resource):
     def tensor_devices(self) -> dict[str, str]:
         return {line[0]: line[1] for line in report(lib.mtp_report_tensors(self.handle))}
 
+    def layers(self) -> list[LayerShape]:
+        """Without those of a head."""
+        return [
+            LayerShape(device, int(state), int(values), has_window == "1")
+            for device, state, values, has_window in report(lib.mtp_report_layers(self.handle))
+        ]
+
     def recurrent_state_bytes(self) -> Counter[str]:
         """The size of one sequence's recurrent state, by device."""
         sizes = Counter[str]()
-        for device, size in report(lib.mtp_report_recurrent_layers(self.handle)):
-            sizes[device] += int(size)
-        return sizes
+        for layer in self.layers():
+            sizes[layer.device] += layer.state_bytes
+        return +sizes
 
     def shares_vocabulary_with(self, other: "Model") -> bool:
         return bool(lib.mtp_vocabularies_agree(self.handle, other.handle))

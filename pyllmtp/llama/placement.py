@@ -1,10 +1,8 @@
 """Which tensors go to which device."""
 
-import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
 from pyllmtp.errors import DecodeError, InvalidOptionError
@@ -12,7 +10,7 @@ from pyllmtp.llama.devices import Device, choose_devices, cpu
 from pyllmtp.llama.native import ffi, flush_log, lib, text_of
 from pyllmtp.options import EngineOptions
 
-_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 _DENSE_FFN = r"\.ffn_(up|down|gate)\."
 
 
@@ -40,9 +38,9 @@ class Placement:
         overrides = [_rule(rule, devices) for rule in options["override_tensor"] or ()]
         layers = [*range(options["n_cpu_moe"]), *(head_layers if options["cpu_moe_draft"] else ())]
         if options["cpu_moe"]:
-            overrides.append((_EXPERTS, cpu()))
+            overrides.append((EXPERTS, cpu()))
         elif layers:
-            overrides.append((rf"blk\.({'|'.join(map(str, layers))}){_EXPERTS}", cpu()))
+            overrides.append((rf"blk\.({'|'.join(map(str, layers))}){EXPERTS}", cpu()))
         if dense := "|".join(map(str, range(options["n_cpu_ffn"]))):
             overrides.append((rf"blk\.({dense}){_DENSE_FFN}", cpu()))
         layer_count = -1 if options["n_gpu_layers"] is None else options["n_gpu_layers"]
@@ -60,7 +58,7 @@ class Placement:
 
     def for_sidecar(self, options: EngineOptions) -> Self:
         """A drafter in its own file is small, so it goes to the GPU if any of the model does."""
-        overrides = [(_EXPERTS, cpu())] if options["cpu_moe_draft"] else []
+        overrides = [(EXPERTS, cpu())] if options["cpu_moe_draft"] else []
         own, n_layers = replace(self, overrides=overrides), options["n_gpu_layers_draft"]
         if self.draft_devices is not None:
             own = type(self)(
@@ -79,6 +77,11 @@ class Placement:
 
     def overridden(self, tensor: str) -> bool:
         return any(re.search(pattern, tensor) for pattern, _ in self.overrides)
+
+    def keeps_on_host(self, tensor: str) -> bool:
+        """By an override."""
+        places = (device.name for pattern, device in self.overrides if re.search(pattern, tensor))
+        return next(places, None) == "CPU"
 
     def check_devices(self) -> None:
         """Raise if a device has failed. Call this before using any result that came from one."""
@@ -124,33 +127,6 @@ class Placement:
             params.split_mode = getattr(lib, f"LLAMA_SPLIT_MODE_{self.split_mode.upper()}")
         params.load_mtp = with_head
         return params, arrays + patterns
-
-    def fitted(
-        self,
-        path: Path,
-        with_head: bool,
-        context: Any,
-        margins: Mapping[str, int],
-        min_context: int,
-    ) -> Self:
-        """llama.cpp's fit, which also sets `context.n_ctx` if that is 0. It may still not fit."""
-        params, _arrays = self.params(with_head)
-        split = ffi.new("float[]", lib.llama_max_devices())
-        rules = ffi.new(
-            "struct llama_model_tensor_buft_override[]", lib.llama_max_tensor_buft_overrides()
-        )
-        spare = [margins[device.name] for device in self.devices or [cpu()]]
-        pointers = ffi.addressof(params), ffi.addressof(context)
-        done = lib.mtp_fit(os.fsencode(path), *pointers, split, rules, spare, min_context)
-        flush_log(quietly=True)
-        if not done or (params.n_gpu_layers == self.n_gpu_layers and not rules[0].pattern):
-            return self
-        owners = {lib.ggml_backend_dev_buffer_type(d.handle): d for d in self.devices}
-        overrides = [(text_of(r.pattern), owners.get(r.buft, cpu())) for r in rules if r.pattern]
-        shares = list(split)[: len(self.devices)] if any(split) else self.tensor_split
-        return replace(
-            self, n_gpu_layers=params.n_gpu_layers, tensor_split=shares, overrides=overrides
-        )
 
 
 def _rule(rule: str, devices: Sequence[Device]) -> tuple[str, Device]:

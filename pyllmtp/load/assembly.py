@@ -1,9 +1,11 @@
 """A whole load: from a model's name to a running engine thread."""
 
+import logging
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pyllmtp.cache.files import Origin, session_path
@@ -24,17 +26,19 @@ from pyllmtp.llama.context_params import ROPE_OPTIONS
 from pyllmtp.load import cost_files
 from pyllmtp.load.attempts import load_what_works
 from pyllmtp.load.cost_table import CostTable, tables_of
-from pyllmtp.load.engine_files import EngineFiles, find_with_options
+from pyllmtp.load.engine_files import EngineFiles, find_with_profile
 from pyllmtp.load.head_status import log_head_status, log_unused_sources
 from pyllmtp.load.kernel_choice import choose_gpu_kernels
 from pyllmtp.load.kernel_coverage import log_low_coverage
 from pyllmtp.load.learnt_costs import restore_learnt, save_learnt, situation_name
-from pyllmtp.load.plan import LoadPlan, check_fit
+from pyllmtp.load.plan import LoadPlan, make_plan
+from pyllmtp.load.plan_messages import check_fit, decisions, plan_warnings
 from pyllmtp.load.resources import Resources, device_errors_fail_the_load, load_resources
-from pyllmtp.models.file import ModelFile
 from pyllmtp.models.locate import Name
-from pyllmtp.options import EngineOptions
+from pyllmtp.options import EngineOptions, resolve
 from pyllmtp.system.progress import progress_bar
+
+logger = logging.getLogger("pyllmtp")
 
 _MIN_CACHE_BYTES, _MAX_CACHE_BYTES = 512 << 20, 8192 << 20  # bounds of the default budget
 _UNLIMITED_BYTES = 2**62
@@ -61,11 +65,18 @@ class LoadedEngine:
 
 def load_engine(model: Name, given: Mapping[str, Any]) -> LoadedEngine:
     """Its warnings point at whoever called its caller."""
-    found, options = find_with_options(model, given)
-    template = template_source(options["chat_template"])
+    found, given = find_with_profile(model, given)
+    template = template_source(resolve(EngineOptions, given)["chat_template"])
 
-    def load(files: EngineFiles, plan: LoadPlan) -> tuple[Resources, list[str]]:
-        for warning in (of_the_plan := [*check_fit(plan, options), *plan.warnings]):
+    def load(plan: LoadPlan) -> tuple[Resources, list[str]]:
+        files, options, of_the_plan = (
+            plan.files,
+            plan.options,
+            check_fit(plan) + plan_warnings(plan),
+        )
+        for topic, decision in decisions(plan).items():
+            logger.info("%s: %s", topic.title(), decision)
+        for warning in of_the_plan:
             warnings.warn(warning, PlacementWarning, stacklevel=5)
         _ = files.model.fingerprint, files.model.tensor_fingerprint  # it may be replaced later
         gpu_kernels = []  # tried now, while the cards' memory is still free
@@ -79,7 +90,8 @@ def load_engine(model: Name, given: Mapping[str, Any]) -> LoadedEngine:
             loaded = load_resources(files, options, plan.placement, plan.n_ctx, gpu_kernels, show)
             return loaded, of_the_plan
 
-    files, plan, (resources, of_the_plan) = load_what_works(found, options, load)
+    plan, (resources, of_the_plan) = load_what_works(found, partial(make_plan, given=given), load)
+    files, options = plan.files, plan.options
     with ExitStack() as on_failure:
         on_failure.callback(resources.close)
         log_head_status(files.model, files.head, files.head_problem, files.drafter)
@@ -89,7 +101,7 @@ def load_engine(model: Name, given: Mapping[str, Any]) -> LoadedEngine:
             warnings.warn(warning, PlacementWarning, stacklevel=3)
         origin = _session_origin(files, resources, options)
         cache = _create_cache(origin, resources, options, plan)
-        loop = _start_loop(files.model, resources, cache, options)
+        loop = _start_loop(plan, resources, cache)
         on_failure.pop_all()
     all_warnings = [*of_the_plan, *resources.warnings]
     return LoadedEngine(files, options, template, resources, origin, cache, loop, all_warnings)
@@ -114,7 +126,9 @@ def _create_cache(
     origin: Origin, resources: Resources, options: EngineOptions, plan: LoadPlan
 ) -> PrefixCache:
     if (mib := options["cache_ram_mib"]) is None:
-        budget = min(max(plan.spare_host_memory // 2, _MIN_CACHE_BYTES), _MAX_CACHE_BYTES)
+        budget = min(
+            max(plan.free.host_spare(plan.memory) // 2, _MIN_CACHE_BYTES), _MAX_CACHE_BYTES
+        )
     else:
         budget = _UNLIMITED_BYTES if mib < 0 else mib << 20
     folder = None
@@ -126,12 +140,13 @@ def _create_cache(
     return PrefixCache(slots, n_slots, budget, folder, n_checkpoints, n_shared_cells)
 
 
-def _start_loop(
-    file: ModelFile, resources: Resources, cache: PrefixCache, options: EngineOptions
-) -> EngineLoop:
+def _start_loop(plan: LoadPlan, resources: Resources, cache: PrefixCache) -> EngineLoop:
     """From here on, the engine thread owns the cache and the resources, and will close them."""
     model, context, sources = resources.model, resources.context, resources.draft_sources
-    target = ModelTarget(context)
+    file, options = plan.files.model, plan.options
+    target = ModelTarget(
+        context, uploads_experts=plan.n_host_expert_layers > 0 and options["op_offload"]
+    )
     planner = Planner(sources, target.max_rollback)
     situation = situation_name(file, resources, options)
     learnt = cost_files.costs_folder() / f"{situation}.json" if options["profile"] else None

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from pyllmtp.errors import ModelLoadError, PyllmtpError
 from pyllmtp.load.engine_files import EngineFiles, warn_no_projector
-from pyllmtp.load.plan import LoadPlan, check_fit, gib, make_plan, why_it_cannot_fit
-from pyllmtp.options import EngineOptions
+from pyllmtp.load.plan import LoadPlan
+from pyllmtp.load.plan_messages import check_fit, gib, why_it_cannot_fit
 
 logger = logging.getLogger("pyllmtp")
 Loaded = TypeVar("Loaded")
@@ -18,8 +19,10 @@ _MIN_CONTEXT_SHARE = 0.75
 
 
 def load_what_works(
-    found: EngineFiles, options: EngineOptions, load: Callable[[EngineFiles, LoadPlan], Loaded]
-) -> tuple[EngineFiles, LoadPlan, Loaded]:
+    found: EngineFiles,
+    make_plan: Callable[[EngineFiles], LoadPlan],
+    load: Callable[[LoadPlan], Loaded],
+) -> tuple[LoadPlan, Loaded]:
     """Calls `load` with every file, and then without optional ones until it succeeds.
 
     Whatever is left out, or costs context or GPU layers, is reported. If the model fails even
@@ -31,7 +34,7 @@ def load_what_works(
 
     def plan_for(files: EngineFiles) -> LoadPlan:
         if _companions(files) not in plans:
-            plans[_companions(files)] = make_plan(files, options)
+            plans[_companions(files)] = make_plan(files)
         return plans[_companions(files)]
 
     *with_optional, bare = _attempts(found)
@@ -39,12 +42,12 @@ def load_what_works(
         try:
             plan = plan_for(files)
             # Where the model is tried although it may not fit, a companion must not be the cause.
-            if check_fit(plan, options) and not check_fit(plan_for(bare), options):
-                raise ModelLoadError(why_it_cannot_fit(plan, options))
-            if plan.reduced and files.projector_is_optional:
+            if check_fit(plan) and not check_fit(plan_for(bare)):
+                raise ModelLoadError(why_it_cannot_fit(plan))
+            if plan.is_reduced and files.projector_is_optional:
                 _check_projector_cost(plan, plan_for(files.without_projector()))
-            cost = _cost(plan, plan_for(bare)) if plan.reduced else None
-            loaded = load(files, plan)
+            cost = _cost(plan, plan_for(bare)) if plan.is_reduced else None
+            loaded = load(plan)
         except PyllmtpError as error:
             failures[_companions(files)] = str(error)
             continue
@@ -53,7 +56,7 @@ def load_what_works(
         break
     else:
         files, plan = bare, plan_for(bare)
-        loaded = load(files, plan)
+        loaded = load(plan)
 
     has_drafter, has_projector = _companions(files)
     if found.projector and not has_projector:
@@ -62,8 +65,8 @@ def load_what_works(
         logger.warning("%s was left out. %s", found.drafter.path, failures[True, has_projector])
     if found.head and not files.head:
         problem = f"{found.head.path} was left out. {failures[True, has_projector]}"
-        files = files.without_head(problem)
-    return files, plan, loaded
+        plan = replace(plan, files=files.without_head(problem))
+    return plan, loaded
 
 
 def _attempts(found: EngineFiles) -> list[EngineFiles]:
@@ -83,7 +86,8 @@ def _companions(files: EngineFiles) -> tuple[bool, bool]:
 
 
 def _gpu_weights(plan: LoadPlan) -> int:
-    return sum(sizes["weights"] for device, sizes in plan.memory.items() if device != "CPU")
+    weights = (plan.memory[card.name]["weights"] for card in plan.free.cards)
+    return sum(weights) + plan.settings.expert_cache
 
 
 def _cost(plan: LoadPlan, without: LoadPlan) -> str | None:
@@ -93,12 +97,15 @@ def _cost(plan: LoadPlan, without: LoadPlan) -> str | None:
         losses.append(f"the context is {plan.n_ctx} tokens instead of {without.n_ctx}")
     if (moved := _gpu_weights(without) - _gpu_weights(plan)) > 0:
         losses.append(f"{gib(moved)} of weights move from the GPU to the CPU")
+    if without.settings.has_head and not plan.settings.has_head:
+        losses.append("the head is not loaded")
     return ", and ".join(losses) or None
 
 
 def _check_projector_cost(plan: LoadPlan, without: LoadPlan) -> None:
     loses_context = plan.n_ctx < _MIN_CONTEXT_SHARE * without.n_ctx
-    if loses_context or _gpu_weights(plan) < _gpu_weights(without):
+    loses_head = without.settings.has_head and not plan.settings.has_head
+    if loses_context or loses_head or _gpu_weights(plan) < _gpu_weights(without):
         raise ModelLoadError(
             f"With it, {_cost(plan, without)}. Give its path as mmproj to load it anyway."
         )

@@ -7,20 +7,22 @@ from typing import NamedTuple
 from pyllmtp.llama import flush_log, vision
 from pyllmtp.llama.context import Operation
 from pyllmtp.llama.device_checks import saves_undo_states_on_device
-from pyllmtp.llama.model import Model
+from pyllmtp.llama.model import LayerShape, Model
 from pyllmtp.llama.placement import Placement
 from pyllmtp.load.engine_files import EngineFiles
 from pyllmtp.load.fallbacks import find_fallbacks, find_missing_gpu
 from pyllmtp.load.resources import create_contexts, device_errors_fail_the_load
 from pyllmtp.options import EngineOptions
+from pyllmtp.plan.sizes import Memory
 
 _TOKENIZER_BYTES = 400  # for each token: its text, its merges, and the maps over them
 
 
 class DryRun(NamedTuple):
-    # Bytes by device and then by use: "weights", "cache", "compute", "other", and "head", which
-    # covers all the draft sources.
-    memory: dict[str, Counter[str]]
+    memory: Memory  # a table that is left on disk counts among the host's weights
+    mappable: int  # of those; ggml may repack the others
+    layers: list[LayerShape]
+    n_snapshots: int
     warnings: list[str]
     operations: list[Operation]  # of the model's own passes, if it has devices
 
@@ -40,9 +42,9 @@ def dry_run(files: EngineFiles, options: EngineOptions, placement: Placement, n_
         context, embedder, sources = create_contexts(model, files, options, n_ctx, owner)
         placement.check_devices()
 
-        for device, weights, cache, compute in context.memory():
+        for device, weights, cache, compute, _ in (buffers := context.memory()):
             memory[device].update(weights=weights, cache=cache, compute=compute)
-        for device, _, cache, compute in (
+        for device, _, cache, compute, _ in (
             embedder.memory() if embedder and embedder is not context else ()
         ):
             memory[device]["other"] += cache + compute
@@ -58,9 +60,11 @@ def dry_run(files: EngineFiles, options: EngineOptions, placement: Placement, n_
         if files.projector:
             for device, size in vision.measure(files.projector.path, model, options)[0].items():
                 memory[device]["other"] += size
-        operations, warnings = [], []
+        layers, operations, warnings = model.layers(), [], []
         if placement.devices and context is not embedder:
             operations = context.operations()
             warnings = find_fallbacks(operations, placement, sources, options)
     flush_log(quietly=True)
-    return DryRun(memory, find_missing_gpu(placement, options) + warnings, operations)
+    warnings = find_missing_gpu(placement, options) + warnings
+    mappable = sum(buffer.mappable for buffer in buffers)
+    return DryRun(memory, mappable, layers, context.snapshots, warnings, operations)

@@ -111,23 +111,26 @@ class EngineFiles:
         return self.without_head(problem)
 
 
-def find_with_options(
+def find_with_profile(
     name: Name, given: Mapping[str, Any], stand_ins: Path | None = None
-) -> tuple[EngineFiles, EngineOptions]:
-    """Find the files. Given options override the tuning profile, which overrides the defaults.
+) -> tuple[EngineFiles, dict[str, Any]]:
+    """The files, and the `given` options with those of the model's tuning profile added.
 
     With a folder for `stand_ins`, only headers are downloaded, which is enough for a plan.
     """
     options = resolve(EngineOptions, given)
+
+    def tuned(model: ModelFile) -> dict[str, Any]:
+        return with_profile(model, given) if options["profile"] else dict(given)
+
     if isinstance(name, EngineFiles):
-        options = _with_profile(name.model, options, given)
+        options = resolve(EngineOptions, given := tuned(name.model))
         if name.drafter and name.drafter.spec_type not in _wanted_files(options):
             name = name.without_drafter()
-        return name if wants_head(options) else name.without_head(), options
+        return name if wants_head(options) else name.without_head(), given
     locator = _locator(name := named_model(name), options, stand_ins)
-    model = locator.model(name)
-    options = _with_profile(model.file, options, given)
-    return EngineFiles.around(model, locator, options), options
+    given = tuned((model := locator.model(name)).file)
+    return EngineFiles.around(model, locator, resolve(EngineOptions, given)), given
 
 
 def named_model(name: Name) -> Name:
@@ -169,12 +172,6 @@ def warn_no_projector(problem: str) -> None:
         "Images are off. %s To skip the search for a projector, pass mmproj=None (--no-mmproj).",
         problem,
     )
-
-
-def _with_profile(
-    model: ModelFile, options: EngineOptions, given: Mapping[str, Any]
-) -> EngineOptions:
-    return resolve(EngineOptions, with_profile(model, given)) if options["profile"] else options
 
 
 def _locator(model: Name, options: EngineOptions, stand_ins: Path | None = None) -> Locator:

@@ -1,154 +1,189 @@
-"""Deciding the context size and the placement, and refusing what cannot fit, before any load."""
+"""Makes a load's plan, before any weight is read.
 
-import threading
+`plan/` chooses the settings from estimates. A dry run at those settings then shows what they really
+need, and the choice is made again with the estimates' errors taken from the free memory.
+"""
+
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any
 
-from pyllmtp.errors import ModelLoadError
 from pyllmtp.llama.context import Operation
-from pyllmtp.llama.context_params import model_context_params
-from pyllmtp.llama.devices import cpu
 from pyllmtp.llama.placement import Placement
 from pyllmtp.load.dry_run import dry_run
 from pyllmtp.load.engine_files import EngineFiles
-from pyllmtp.options import EngineOptions
+from pyllmtp.load.expert_speeds import expert_speeds
+from pyllmtp.load.free_memory import Described, card_of, free_memory, less, margins
+from pyllmtp.load.host_weights import lazy_bytes, maps_weights
+from pyllmtp.load.model_sizes import measure_sizes, with_uploads
+from pyllmtp.load.plan_options import chosen_options, limits_of
+from pyllmtp.options import EngineOptions, resolve
+from pyllmtp.plan.choice import Limits, choose_settings, ideal_settings, with_expert_cache
+from pyllmtp.plan.estimate import estimate
+from pyllmtp.plan.machine import Machine, Speeds
+from pyllmtp.plan.sizes import HOST, Memory, ModelSizes, Settings
 
-MARGIN = 1 << 30  # left free on each device, as llama-server does
-_SHARED = "integrated GPU"  # a part of the host's needs
-_fitting = threading.Lock()  # llama.cpp's fit swaps the global logger
+_MAX_CORRECTIONS = 8
+_FREE_CORRECTIONS = 2  # later ones only take memory away, so that the choice settles
+# For a card that is not here: PCIe 4.0 x8, which 8 GB cards have, and two channels of DDR4.
+_ASSUMED_SPEEDS = Speeds(computed=35e9, uploaded=9e9, uploaded_pinned=13e9)
+_NO_DEVICES = {"devices": "none", "main_gpu": 0} | dict.fromkeys(
+    ["rpc", "tensor_split", "devices_draft", "mmproj_device"]
+)
+_Q8_0_OVER_F16 = 34 / 64
+_THIS_MACHINE = Described()
 
 
 @dataclass(frozen=True)
 class LoadPlan:
+    files: EngineFiles  # without the head, if the context needed its room
+    options: EngineOptions
+    chosen: dict[str, Any]  # those of the options that the plan set
+    limits: Limits
+    settings: Settings
     placement: Placement
-    n_ctx: int
-    memory: dict[str, Counter[str]]  # by device: bytes of weights, cache, compute, head and other
-    warnings: list[str]
-    spare_host_memory: int
+    free: Machine
+    memory: Memory
+    mapped: int  # of the host's weights, those that the system may drop and read again
+    warnings: list[str]  # of work that would leave the GPU
     operations: list[Operation]  # of a pass, if the model has devices
-    reduced: bool = False  # whether the context or the GPU's share was cut to fit the memory
+    n_ctx_with_q8_0: int = 0  # roughly, if the context is shorter than wanted
+    with_expert_cache: Settings | None = None  # for `tune` to try
+
+    @property
+    def n_ctx(self) -> int:
+        return self.settings.n_ctx
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether anything was given up for lack of memory."""
+        return self.settings != ideal_settings(self.limits, self.free.cards)
+
+    @property
+    def n_host_expert_layers(self) -> int:
+        """Of the layers on a GPU."""
+        file, first = self.files.model, self.settings.n_cpu_layers
+        loaded = range(first, file.n_layers if self.files.head_inside else file.head_layers.start)
+        names = filter(self.placement.keeps_on_host, file.expert_bytes if self.free.cards else ())
+        return len({int(name.split(".")[1]) for name in names}.intersection(loaded))
 
 
-def free_memory(placement: Placement) -> dict[str, int]:
-    return {device.name: device.memory()[0] for device in [*placement.all_devices, cpu()]}
+def make_plan(
+    files: EngineFiles, given: Mapping[str, Any], described: Described = _THIS_MACHINE
+) -> LoadPlan:
+    """Nothing that is `given` is changed. The plan may still not fit: see `check_fit`."""
+    return _Planning(files, given, described).plan()
 
 
-def make_plan(files: EngineFiles, options: EngineOptions) -> LoadPlan:
-    """Use the options as given if they fit. Otherwise llama.cpp adjusts those left unset."""
-    placement = Placement.from_options(options, files.model.head_layers)
-    n_ctx = options["n_ctx"] or _default_context(files, options)
-    plan, free = _measure(files, options, placement, n_ctx), free_memory(placement)
-    needs = _needs(plan.memory, placement, free)
-    targets = _fit_targets(placement, options)
-    fits = all(needs[name].total() + targets[name] <= free[name] for name in needs)
-    if fits or not options["fit"] or files.model.only_embeds:
-        return plan
+class _Planning:
+    def __init__(self, files: EngineFiles, given: Mapping[str, Any], described: Described) -> None:
+        self._files, self._given, self._described = files, given, described
+        self._options = options = resolve(EngineOptions, given)
+        self._placement = placement = self._placement_for({})
+        self._free = free_memory(options, placement, described)
+        self._drafters_cards = [card_of(d) for d in placement.all_devices[len(placement.devices) :]]
+        self._limits = limits_of(files, options, given, self._free.cards)
 
-    # llama.cpp counts only the model, its cache and its snapshots. Add the rest to the margins.
-    margins = {
-        name: targets[name] + plan.memory[name]["head"] + plan.memory[name]["other"]
-        for name in free
-    }
-    for device in placement.devices:
-        if device.shares_host_memory:  # leave the host its part of the one pool
-            hosts_own = max(0, free["CPU"] - free[device.name])
-            margins[device.name] += max(0, plan.memory["CPU"].total() - hosts_own)
-    margins["CPU"] += cpu().memory()[1] - free["CPU"]
-    context = model_context_params(options, n_ctx, files.drafts_often, len(placement.devices))
-    if not options["n_ctx"]:
-        context.n_ctx = 0
-    with _fitting:
-        path, least = files.model.path, options["fit_ctx"]
-        fitted = placement.fitted(path, files.head_inside, context, margins, least)
-    if options["n_gpu_layers"] is not None:
-        fitted = placement
-    fitting = min(n_ctx, context.n_ctx or n_ctx)
-    if fitted is placement and fitting == n_ctx:
-        return plan
-    return replace(_measure(files, options, fitted, fitting), reduced=True)
+    def plan(self) -> LoadPlan:
+        """The usual case needs one dry run: all fits, and nothing is left to decide."""
+        file, options = self._files.model, self._options
+        is_fixed = not options["fit"] or file.only_embeds
+        has_host_experts = self._free.cards and any(
+            map(self._placement.keeps_on_host, file.expert_bytes)
+        )
+        if self._described.cards or (has_host_experts and not is_fixed):
+            return self._fitted(None)
+        ideal = self._measured(ideal_settings(self._limits, self._free.cards))
+        room = less(ideal.free, margins(ideal.free, options))
+        fits = room.fits_cards(ideal.memory) and room.host_spare(ideal.memory) >= 0
+        return ideal if fits or is_fixed else self._fitted(ideal)
 
-
-def _default_context(files: EngineFiles, options: EngineOptions) -> int:
-    if per_slot := options["kv_unified_per_slot"]:
-        return per_slot * options["n_parallel"]
-    overridden = (options["override_kv"] or {}).get(f"{files.model.architecture}.context_length")
-    return overridden if type(overridden) is int else files.model.number("context_length") or 4096
-
-
-def _fit_targets(placement: Placement, options: EngineOptions) -> dict[str, int]:
-    """The bytes to leave free on each device. The last given value also holds for later devices."""
-    given = options["fit_target"]
-    sizes = [mib << 20 for mib in given] if isinstance(given, Sequence) else [MARGIN]
-    devices = enumerate(placement.all_devices or [cpu()])
-    return {"CPU": MARGIN} | {device.name: sizes[min(i, len(sizes) - 1)] for i, device in devices}
-
-
-def why_it_cannot_fit(plan: LoadPlan, options: EngineOptions) -> str | None:
-    return next((shortage.message for shortage in _shortages(plan, options)), None)
-
-
-def check_fit(plan: LoadPlan, options: EngineOptions) -> list[str]:
-    """Refuse a plan that exceeds free memory, or return warnings if the user insists on it.
-
-    A driver may spill into host memory, as AMD's does. The host has nowhere to spill to.
-    """
-    insists = not options["fit"] or None not in (options["n_gpu_layers"], options["n_ctx"])
-    shortages = list(_shortages(plan, options))
-    for shortage in shortages:
-        if not insists or not shortage.is_a_devices:
-            raise ModelLoadError(shortage.message)
-    return [f"{shortage.message} Trying as it is, which may be slow." for shortage in shortages]
-
-
-def gib(size: float) -> str:
-    return f"{size / 2**30:.2f} GiB"
-
-
-class _Shortage(NamedTuple):
-    message: str
-    is_a_devices: bool  # false if the host's own needs exceed its free memory
-
-
-def _shortages(plan: LoadPlan, options: EngineOptions) -> Iterator[_Shortage]:
-    free = free_memory(plan.placement)
-    for name, needs in _needs(plan.memory, plan.placement, free).items():
-        if name == "CPU" and options["load_mode"] in ("auto", "mmap"):
-            del needs["weights"]  # mapped weights can be paged out
-        if needs.total() <= free[name] or not free[name]:  # some devices do not report memory
-            continue
-        parts = ", ".join(f"{part} {gib(size)}" for part, size in needs.most_common() if size)
-        is_a_devices = name != "CPU" or needs.total() - needs[_SHARED] <= free[name]
-        moves = " or n_gpu_layers, set cpu_moe," if name != "CPU" else ""
-        yield _Shortage(
-            f"With n_ctx={plan.n_ctx} the model needs {gib(needs.total())} on {name} ({parts}), "
-            f"and {gib(free[name])} is free. Lower n_ctx{moves} or n_ubatch, set cache_type_k and "
-            "cache_type_v to q8_0, or take a smaller quantization.",
-            is_a_devices,
+    def _fitted(self, ideal: LoadPlan | None) -> LoadPlan:
+        model, limits = measure_sizes(self._files, self._options, self._placement), self._limits
+        model = with_uploads(model) if self._described.cards else model
+        room = less(self._free, margins(self._free, self._options))
+        room, errors = replace(room, speeds=self._speeds()), Counter[str]()
+        if ideal:
+            shares = limits.shares or [card.room or 1 for card in self._free.cards]
+            errors = _errors(ideal, estimate(model, ideal.settings, room.cards, shares).memory)
+        plan: LoadPlan | None = None
+        for attempt in range(_MAX_CORRECTIONS):
+            corrected = less(room, errors)
+            settings = choose_settings(model, corrected, limits)
+            expected, split = estimate(model, settings, corrected.cards, limits.shares)
+            if plan and plan.chosen == self._chosen(settings, split):
+                break
+            plan = self._measured(settings, split, expected if self._described.cards else None)
+            for name, error in _errors(plan, expected).items():
+                errors[name] = error if attempt < _FREE_CORRECTIONS else max(error, errors[name])
+        assert plan
+        return replace(
+            plan,
+            n_ctx_with_q8_0=self._context_with_q8_0(plan, model, corrected),
+            with_expert_cache=with_expert_cache(model, corrected, limits, plan.settings),
         )
 
+    def _measured(
+        self, settings: Settings, split: Sequence[int] = (), memory: Memory | None = None
+    ) -> LoadPlan:
+        """By a dry run, unless the `memory` is given."""
+        chosen, files = self._chosen(settings, split), self._files
+        options = resolve(EngineOptions, {**self._given, **chosen})
+        if files.drafts_often and not settings.has_head:
+            files = files.without_head().without_drafter()
+        placement = self._placement_for(chosen)
+        cards = [*self._free.cards, *self._drafters_cards]
+        free = replace(self._free, cards=cards, maps_weights=maps_weights(options, placement))
+        warnings, operations = list[str](), list[Operation]()
+        if memory:
+            mappable = memory[HOST]["weights"]
+        else:
+            run = dry_run(files, options, placement, settings.n_ctx)
+            on_disk = lazy_bytes(files.model, options, placement)
+            run.memory[HOST]["weights"] -= on_disk
+            memory, mappable = run.memory, run.mappable - on_disk
+            warnings, operations = run.warnings, run.operations
+        mapped = mappable * free.maps_weights
+        return LoadPlan(
+            files,
+            options,
+            chosen,
+            self._limits,
+            settings,
+            placement,
+            free,
+            memory,
+            mapped,
+            warnings,
+            operations,
+        )
 
-def _needs(
-    memory: dict[str, Counter[str]], placement: Placement, free: dict[str, int]
-) -> dict[str, Counter[str]]:
-    """What each device that is used must have free. An integrated GPU's needs are the host's too.
+    def _chosen(self, settings: Settings, split: Sequence[int]) -> dict[str, Any]:
+        model = self._files.model
+        # For an embedding model, a given n_ctx has another meaning than the default.
+        context = {} if self._options["n_ctx"] or model.only_embeds else {"n_ctx": settings.n_ctx}
+        return context | chosen_options(settings, self._limits, model.n_layers, split)
 
-    Such a GPU may also have memory that the firmware set aside for it. No back end reports how
-    much, but it is at least what the GPU has free beyond the host's.
-    """
-    needs = {name: memory[name].copy() for name in free if name in memory}
-    for device in placement.all_devices:
-        if device.shares_host_memory and device.name in needs:
-            set_aside = max(0, free[device.name] - free["CPU"])
-            needs["CPU"][_SHARED] += max(0, needs[device.name].total() - set_aside)
-    return needs
+    def _placement_for(self, chosen: Mapping[str, Any]) -> Placement:
+        here = _NO_DEVICES if self._described.cards else {}
+        options = resolve(EngineOptions, {**self._given, **chosen, **here})
+        return Placement.from_options(options, self._files.model.head_layers)
+
+    def _speeds(self) -> Speeds | None:
+        if not (self._limits.may_cache and self._files.model.expert_bytes):
+            return None
+        if self._described.cards:
+            return _ASSUMED_SPEEDS
+        return expert_speeds(self._placement.devices[0], self._files.model, self._options)
+
+    def _context_with_q8_0(self, plan: LoadPlan, model: ModelSizes, room: Machine) -> int:
+        types = {self._options["cache_type_k"], self._options["cache_type_v"]}
+        if plan.n_ctx >= self._limits.wanted_ctx or not types <= {"f16", "bf16"}:
+            return 0
+        return choose_settings(model.with_scaled_cache(_Q8_0_OVER_F16), room, self._limits).n_ctx
 
 
-def _measure(
-    files: EngineFiles, options: EngineOptions, placement: Placement, n_ctx: int
-) -> LoadPlan:
-    memory, warnings, operations = dry_run(files, options, placement, n_ctx)
-    free = free_memory(placement)
-    spare = free["CPU"] - _needs(memory, placement, free)["CPU"].total()
-    return LoadPlan(placement, n_ctx, memory, warnings, spare, operations)
+def _errors(plan: LoadPlan, expected: Memory) -> Counter[str]:
+    """What each device needs beyond its estimate."""
+    return Counter({name: plan.memory[name].total() - expected[name].total() for name in expected})

@@ -1,6 +1,7 @@
 """What a GGUF file holds, known before any weight is loaded."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -9,10 +10,12 @@ from typing import Any, Literal, Self
 
 from pyllmtp.errors import ModelLoadError
 from pyllmtp.llama.gguf import Header, read_header
+from pyllmtp.llama.placement import EXPERTS
 from pyllmtp.models.names import shard_names
 
 # These keep the head's tensors in the file, but llama.cpp has no graph for them.
 NO_HEAD_GRAPH = {"glm4", "exaone4", "exaone-moe", "bailingmoe2"}
+LAZY_TABLE = "per_layer_token_embd.weight"  # the only tensor that llama.cpp can leave on disk
 _OTHER_DRAFTERS = {"dflash", "eagle3"}  # architectures; DSpark files say "dflash" too
 _SAMPLE = 4096  # bytes
 _SAMPLING_KEYS = {
@@ -185,12 +188,26 @@ class ModelFile:
         return None
 
     @property
+    def n_layers(self) -> int:
+        """As `n_gpu_layers` counts them: with a head's, and with the output matrix."""
+        return self.number("block_count") + 1
+
+    @cached_property
+    def expert_bytes(self) -> dict[str, int]:
+        return {name: size for name, size in self.tensor_bytes.items() if re.search(EXPERTS, name)}
+
+    @property
+    def routed_share(self) -> float:
+        """Of a layer's experts, those that one token uses."""
+        return self.number("expert_used_count") / max(1, self.number("expert_count"))
+
+    @property
     def bytes_read_per_token(self) -> float:
         """The weights that one token's pass reads: its own experts, and no embedding table."""
-        sizes = dict(self.tensor_bytes)
+        sizes = self.tensor_bytes | {LAZY_TABLE: 0}
         sizes.setdefault("output.weight", sizes.pop("token_embd.weight", 0))
-        routed = self.number("expert_used_count") / max(1, self.number("expert_count"))
-        return max(1, sum(size * (routed if "_exps" in key else 1) for key, size in sizes.items()))
+        unused_experts = (1 - self.routed_share) * sum(self.expert_bytes.values())
+        return max(1, sum(sizes.values()) - unused_experts)
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:

@@ -69,14 +69,20 @@ def _read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def _trunk(path: Path) -> Tensors:
-    # The safetensors package cannot hand bfloat16 to numpy.
+def read_safetensors(path: Path) -> Tensors:
+    """For bfloat16, which the safetensors package cannot hand to numpy."""
     file = np.memmap(path, np.uint8, "r")
     start = 8 + int.from_bytes(file[:8].tobytes(), "little")
     for name, entry in json.loads(file[8:start].tobytes()).items():
-        if found := re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.+)\.weight", name):
+        if name != "__metadata__":
             halves = file[start:][slice(*entry["data_offsets"])].view(np.uint16)
-            data = (np.asarray(halves, np.uint32) << 16).view(np.float32).reshape(entry["shape"])
+            data = (np.asarray(halves, np.uint32) << 16).view(np.float32)
+            yield name, data.reshape(entry["shape"])
+
+
+def _trunk(path: Path) -> Tensors:
+    for name, data in read_safetensors(path):
+        if found := re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.+)\.weight", name):
             yield (
                 f"{f'blk.{found[1]}.' if found[1] else ''}{_NAMES[found[2]]}.weight",
                 gguf.quantize(data, gguf.GGMLQuantizationType.Q8_0) if data.ndim == 2 else data,

@@ -160,7 +160,7 @@ class EngineOptions(TypedDict, total=False):
         Annotated[Annotated[int, within(2, 2**24)] | None, none_if(0)],
         Option(
             None,
-            "Tokens of context, divided among the slots. Default: the most that fits.",
+            "Tokens of context, divided among the slots. Default: the plan chooses.",
             "-c --ctx-size",
         ),
     ]
@@ -194,7 +194,11 @@ class EngineOptions(TypedDict, total=False):
         ),
     ]
     n_ubatch: Annotated[
-        int, within(32, 65536), Option(512, "Prompt tokens in one pass.", "-ub --ubatch-size")
+        int,
+        within(32, 65536),
+        Option(
+            512, "Prompt tokens in one pass. Unless given, the plan chooses.", "-ub --ubatch-size"
+        ),
     ]
     n_threads: Annotated[
         _Threads,
@@ -221,7 +225,21 @@ class EngineOptions(TypedDict, total=False):
     ]
     load_mode: Annotated[
         Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"],
-        Option("auto", "How the weights get into memory; `none` reads them in.", "-lm"),
+        Option(
+            "auto",
+            "How the weights get into memory; `none` reads them in. `auto` maps them, except "
+            "beside an integrated GPU, and for experts that the plan pins.",
+            "-lm",
+        ),
+    ]
+    lazy_mode: Annotated[
+        Literal["auto", "on", "off"],
+        Option(
+            "auto",
+            "Read a table of per-layer embeddings from disk as it is needed. `auto` does so above "
+            "4 GiB, except beside an integrated GPU when nothing is mapped.",
+            "-lzm",
+        ),
     ]
     cache_ram_mib: Annotated[
         Annotated[int, within(-1)] | None,
@@ -272,7 +290,9 @@ class EngineOptions(TypedDict, total=False):
         Option(None, "MiB that `fit` leaves free on each device. Default: 1024.", "-fitt"),
     ]
     fit_ctx: Annotated[
-        int, within(256), Option(4096, "The smallest context that `fit` chooses.", "-fitc")
+        int,
+        within(256),
+        Option(4096, "`fit` moves layers to the CPU to keep this much context.", "-fitc"),
     ]
     offload_kqv: Annotated[bool, Option(True, "Keep the KV cache on the GPU.", "-kvo --kv-offload")]
     op_offload: Annotated[
@@ -307,7 +327,17 @@ class EngineOptions(TypedDict, total=False):
         ),
     ]
     moe_cache_mib: Annotated[
-        int, within(0), Option(0, "GPU memory that caches experts kept in host memory.")
+        int,
+        within(0),
+        Option(0, "GPU memory that caches the host's experts. Unless given, the plan chooses."),
+    ]
+    moe_cache_cpu_share: Annotated[
+        Share,
+        Option(
+            0.0,
+            "The share of that cache's misses that the CPU computes, in place of an upload. Above "
+            "0 it can be faster, but a seed no longer repeats its text.",
+        ),
     ]
     devices: Annotated[
         Names | None,

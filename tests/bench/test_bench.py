@@ -16,7 +16,13 @@ from tests.makers import synthetic
 from tests.peer import llama_server
 from tests.server.running import serving
 
-PLOTS = "speed_by_depth", "speed_by_context", "acceptance_by_position"
+PLOTS = (
+    "speed_by_depth",
+    "speed_by_context",
+    "prefill_by_context",
+    "first_token_by_context",
+    "acceptance_by_position",
+)
 
 
 def bench(*flags):
@@ -57,7 +63,7 @@ def test_a_sweep_against_llama_server(tmp_path, capsys):
     document, table = results(out), capsys.readouterr().out
     assert (document["format"], document["version"], document["complete"]) == (
         "pyllmtp-bench",
-        1,
+        2,
         True,
     )
     rows = {(row["workload"], row["engine"], row["depth"]): row for row in document["rows"]}
@@ -81,6 +87,23 @@ def test_a_sweep_against_llama_server(tmp_path, capsys):
     )
     assert "- kernels:" in markdown
     assert all((out / f"{plot}.png").read_bytes().startswith(b"\x89PNG") for plot in PLOTS)
+
+
+def test_a_sweep_of_n_ubatch_and_its_comparison_with_version_1(tmp_path, capsys, monkeypatch):
+    loaded, flags = [], [synthetic(), "--turns", 1, "--workloads", "chat", "--depths", "0"]
+
+    def load(ours, model, options, real=engines.Ours.__init__):
+        real(ours, model, options)
+        loaded.append(ours.engine._loaded.resources.context.n_ubatch)
+
+    monkeypatch.setattr(engines.Ours, "__init__", load)
+    assert bench(*flags, "--each-ubatch", "32,64", "--out", tmp_path) == 0
+    document = results(tmp_path)
+    assert [int(row.pop("n_ubatch")) for row in document["rows"]] == loaded == [32, 64]
+    (tmp_path / "results.json").write_text(json.dumps(document | {"version": 1}))
+    assert bench(*flags, "--compare", tmp_path) == 0
+    assert bench(*flags, "--each-ubatch", "many") == 1
+    assert "n_ubatch='many' is not valid" in capsys.readouterr().err
 
 
 def test_a_run_is_compared_with_an_earlier_one(tmp_path, capsys):

@@ -8,6 +8,11 @@ def _no_kernel_trials():
     """Unlike the tests, the benchmarks run what a user's load would choose."""
 
 
+@pytest.fixture(scope="session")
+def _no_expert_cache_by_chance():
+    """The same."""
+
+
 @pytest.fixture(autouse=True)
 def report(request, benchmark):
     yield

@@ -25,6 +25,14 @@ THREADS = int(os.environ.get("BENCH_THREADS", 2))
 REPETITIONS = int(os.environ.get("BENCH_REPETITIONS", 5))
 KERNELS = choose_kernels(os.environ.get("BENCH_KERNELS", "auto"))
 DEPTHS = OFF, "1", "2", "3", "4"
+QUESTIONS = [  # for real models, which loop on random tokens
+    "Explain how vaccines train the immune system.",
+    "Write a Python function that merges two sorted lists, with tests.",
+    "Tell a short story about a lighthouse keeper.",
+    "What were the causes of the French Revolution?",
+    "Write a bash script that backs up a folder each night.",
+    "A train goes 120 km in 90 minutes. Work out its speed, step by step.",
+]
 MAX_PAGE_FAULTS = 100  # in one repetition
 
 

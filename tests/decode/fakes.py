@@ -68,6 +68,8 @@ class FakeSlots:
 class ScriptedModel(FakeSlots):
     """It writes `answer` after any prompt, for as long as its cache holds exactly that text."""
 
+    min_prefill_batch = 32
+
     def __init__(self, answer, **slots):
         super().__init__(**slots)
         self.answer = [*answer, *[END] * (DEPTH + 2)]

@@ -50,6 +50,17 @@ def test_a_prompt_delays_other_requests_for_a_bounded_time(monkeypatch, seconds,
     assert rig.finish(long).text == TEXT
 
 
+@pytest.mark.parametrize("least", [32, 48])
+def test_batches_shrink_for_other_requests_only_as_far_as_the_model_allows(monkeypatch, least):
+    monkeypatch.setattr(scheduler, "_MAX_PREFILL_SECONDS", 0)
+    rig = Rig(ANSWER * 9, n_slots=2)
+    rig.model.min_prefill_batch = least
+    rig.submit(), rig.submit(LONG_PROMPT)
+    for _ in range(5):
+        rig.scheduler.step()
+    assert rig.model.passes[-4:] == [("prefill", 1, least), ("verify", [0])] * 2
+
+
 def test_a_cancelled_prefill_stops_at_once_and_stays_cached():
     rig = Rig()
     running, waiting = rig.submit(LONG_PROMPT), rig.submit()

@@ -1,19 +1,22 @@
 """Fitting, refusing and predicting. Free memory is faked; the needs are real."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
-from pyllmtp import Engine, ModelLoadError
+from pyllmtp import Engine, ModelLoadError, PlacementWarning
 from pyllmtp.cli import main
 from pyllmtp.load.engine_files import EngineFiles
-from pyllmtp.load.plan import MARGIN, make_plan
+from pyllmtp.load.free_memory import MARGIN, Described
+from pyllmtp.load.plan import make_plan
+from pyllmtp.load.plan_messages import plan_warnings, verdict
 from pyllmtp.models.demo import demo_model
 from pyllmtp.options import EngineOptions, resolve
 from tests.conftest import FAMILIES, PROMPT
-from tests.makers import ROOT, synthetic
+from tests.makers import ROOT, families, made, synthetic
 
 FILL = """
 import sys, psutil
@@ -25,9 +28,17 @@ print(psutil.Process().memory_info().rss - before)
 """
 
 
-def plan_for(model, **given):
-    options = resolve(EngineOptions, {"devices": "none"} | given)
-    return make_plan(EngineFiles.find(model, options), options)
+def plan_for(model, described=Described(), **given):  # noqa: B008
+    given = {"devices": "none"} | given
+    return make_plan(EngineFiles.find(model, resolve(EngineOptions, given)), given, described)
+
+
+def big_model():
+    return synthetic("35b-a3b", "q4_k", hollow=True)
+
+
+def with_table():
+    return made(families.write_qwen4exp, table_gib=6)
 
 
 def test_the_plan_counts_the_head_its_cache_and_the_snapshots():
@@ -60,6 +71,54 @@ def test_the_context_is_the_most_that_fits(free_memory):
         assert 65_536 < engine.n_ctx < 262_144
         assert engine.generate(PROMPT, max_tokens=4).text
     assert 0.9 * room < plan_for(synthetic()).memory["CPU"].total() <= room
+
+
+def test_a_short_context_is_a_warning_that_says_what_gives_more(free_memory):
+    free_memory(8 << 30)
+    free_memory(plan_for(demo_model(), n_ctx=4600).memory["CPU"].total() + MARGIN)
+    with pytest.warns(PlacementWarning, match=r"context of only \d+ .*q8_0") as caught:
+        Engine(demo_model(), devices="none", n_ubatch=512, n_max=4).close()
+    promised = int(re.search(r"about (\d+) tokens", str(caught[0].message))[1])
+    quantized = plan_for(
+        demo_model(), n_ubatch=512, n_max=4, cache_type_k="q8_0", cache_type_v="q8_0"
+    )
+    assert promised > 7000 and quantized.n_ctx == pytest.approx(promised, rel=0.1)
+
+
+def test_the_head_gives_way_only_if_that_makes_room_for_the_context(free_memory):
+    free_memory(8 << 30)
+    needs = plan_for(synthetic(), n_ctx=65_536, n_ubatch=128, spec_type="ngram").memory["CPU"]
+    free_memory(needs.total() + MARGIN + (1 << 20))
+    with pytest.warns(PlacementWarning, match="head or drafter is not loaded"):
+        engine = Engine(synthetic(), devices="none")
+    with engine:
+        assert engine.n_ctx >= 65_536 and not engine.has_head
+        assert engine.generate(PROMPT, max_tokens=4).text
+    assert plan_for(synthetic(), spec_type="draft-mtp").files.head
+    free_memory(needs.total() + MARGIN - (8 << 20))
+    assert plan_for(synthetic()).files.head
+
+
+def test_a_plan_that_would_page_says_so(free_memory):
+    free_memory(12 << 30)
+    plan = plan_for(big_model(), Described([8 << 30]))
+    assert plan.n_ctx == 65_536 and not plan.settings.pins_experts
+    assert "paged" in verdict(plan) and "read from disk again" in plan_warnings(plan)[0]
+    for mode in "none", "mmap+mlock":
+        assert (
+            verdict(plan_for(big_model(), Described([8 << 30]), load_mode=mode)) == "does not fit"
+        )
+
+
+@pytest.mark.parametrize("load_mode", ["auto", "none"])
+def test_a_table_that_stays_on_disk_takes_no_memory(free_memory, load_mode):
+    free_memory(2 << 30)
+    assert plan_for(with_table(), n_ctx=512).files.model.bytes_read_per_token < 1 << 27
+    with Engine(with_table(), n_ctx=512, load_mode=load_mode, devices="none") as engine:
+        assert engine.n_ctx == 512
+    if load_mode == "none":
+        with pytest.raises(ModelLoadError, match=r"needs 6\..* on CPU .*--lazy-mode on"):
+            Engine(with_table(), n_ctx=512, load_mode="none", lazy_mode="off", devices="none")
 
 
 def test_a_plan_that_cannot_fit_says_what_to_lower(free_memory):

@@ -1,5 +1,6 @@
 """A tiny synthetic model for each other way in which llama.cpp runs MTP."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -36,8 +37,11 @@ def write_qwen3next(path, llama_cpp, shape="tiny-moe"):
     )
 
 
-def write_qwen4exp(path, llama_cpp, shape="tiny-moe"):
-    """Qwen3.8-Flash-Next: several residual streams, sparse attention, and embeddings of n-grams."""
+def write_qwen4exp(path, llama_cpp, shape="tiny-moe", table_gib=0):
+    """Qwen3.8-Flash-Next: several residual streams, sparse attention, and embeddings of n-grams.
+
+    With `table_gib`, the table of those embeddings is that large, and the file is hollow.
+    """
     s, streams, rank, table_width = SHAPES[shape], 4, 32, 64
     weights, wide = Weights(s, "q8_0", 0.8), streams * s.width
     w = start_file(path, "qwen4exp", s, 1, llama_cpp)
@@ -77,7 +81,7 @@ def write_qwen4exp(path, llama_cpp, shape="tiny-moe"):
             )
             tensors += [projection, ones(f"{b}indexer.{part}_norm.weight", s.head_dim)]
     tensors += [
-        weights.matrix("per_layer_token_embd.weight", 4096, table_width),
+        weights.matrix("per_layer_token_embd.weight", table_gib * 2**30 // 68 or 4096, table_width),
         weights.matrix("blk.1.ple_key.weight", wide, s.width),
         weights.matrix("blk.1.ple_value.weight", s.width, s.width, gain=weights.out),
         floats("blk.1.ple_conv1d.weight", 0.05 * weights.rng.standard_normal((wide, 4))),
@@ -86,7 +90,7 @@ def write_qwen4exp(path, llama_cpp, shape="tiny-moe"):
         *mixer(f"blk.{s.layers}.nextn.hc_head"),
         ones(f"blk.{s.layers}.nextn.hnorm.weight", wide),
     ]
-    finish_file(w, tensors)
+    finish_file(w, tensors, hollow=bool(table_gib))
 
 
 def write_step35(path, llama_cpp, heads=3, shape="tiny"):
@@ -179,3 +183,32 @@ def write_gemma4_assistant(path, llama_cpp, shape="tiny"):
             *gemma_blocks(Weights(s, "q8_0", 0.8), 0.2, own_cache=False),
         ],
     )
+
+
+def write_gemma2(path, llama_cpp):
+    """Its attention has a soft cap, which is low enough here to change the scores."""
+    s = SHAPES["tiny"]
+    weights, w = Weights(s, "q8_0", 0.8), start_file(path, "gemma2", s, 0, llama_cpp)
+    w.add_sliding_window(WINDOW)
+    w.add_attn_logit_softcapping(2.0)
+    w.add_final_logit_softcapping(30.0)
+    unused = "output.weight", "rope_freqs", "layer_output_scale", "attn_q_norm", "attn_k_norm"
+    tensors = [*weights.vocabulary(), *gemma_blocks(weights, 16.0, own_cache=True)]
+    finish_file(w, [t for t in tensors if not re.search(rf"\b({'|'.join(unused)})", t.name)])
+
+
+def write_gpt_oss(path, llama_cpp):
+    """Attention sinks, and experts in MXFP4 that have biases."""
+    s = SHAPES["tiny-moe"]
+    weights = Weights(s, "q8_0", 0.8, experts=("mxfp4", "mxfp4"))
+    w = start_file(path, "gpt-oss", s, 0, llama_cpp)
+    w.add_sliding_window(WINDOW)
+    tensors = list(weights.vocabulary())
+    for b in (f"blk.{layer}." for layer in range(s.layers)):
+        parts = [*weights.attention(b, gated=False), *weights.feed_forward(b)]
+        for t in (t for t in parts if not re.search("_norm|_shexp", t.name)):
+            bias = 0.05 * weights.rng.standard_normal(t.dims[:-1])
+            tensors += [t, floats(t.name.replace(".weight", ".bias"), bias)]
+        tensors += [ones(f"{b}{n}.weight", s.width) for n in ("attn_norm", "post_attention_norm")]
+        tensors.append(floats(b + "attn_sinks.weight", weights.rng.standard_normal(s.heads)))
+    finish_file(w, tensors)

@@ -45,12 +45,15 @@ SHAPES = {
     # neighbouring tokens share an expert more often.
     "a3b": Shape(2048, 40, 512, 16, 2, 16, 32, 128, 8),
 }
+SHAPES["35b-a3b"] = replace(SHAPES["a3b"], experts=256)
+SHAPES["a3b-small"] = replace(SHAPES["a3b"], experts=32)  # as many as Granite 1B-A400M has
 SHAPES["tiny-tags"] = replace(SHAPES["tiny"], vocab=151_968, tokenizer="qwen35+tags")
 SHAPES["tiny-many-experts"] = replace(SHAPES["tiny-moe"], experts=128)
 SHAPES["tiny-wide-heads"] = replace(SHAPES["tiny"], head_dim=256)
 SHAPES["tiny-moe-wide-heads"] = replace(SHAPES["tiny-moe"], head_dim=256)
 QWEN_TAGS = "think", "tool_call", "tool_response"
 COMMON_IDS, SPOKEN, RARE_SHARE = 32_768, 8192, 0.05  # 5% of the spoken tokens have high ids
+COMMON_MEAN = 0.25  # of every embedding, for routers that favour some experts
 
 
 class Tensor(NamedTuple):
@@ -122,8 +125,8 @@ def ones(name, size):
 class Weights:
     """The tensors of the parts that the architectures share."""
 
-    def __init__(self, shape, quant, noise, experts=(), embeddings=""):
-        self.s, self.kind, self.noise = shape, Q[quant.upper()], noise
+    def __init__(self, shape, quant, noise, experts=(), embeddings="", favour=0.0):
+        self.s, self.kind, self.noise, self.favour = shape, Q[quant.upper()], noise, favour
         self.expert_kinds = [Q[name.upper()] for name in experts or (quant, quant)]
         self.embedding_kind = Q[(embeddings or ("q8_0" if quant == "q8_0" else "q6_k")).upper()]
         self.rng = np.random.default_rng(0)
@@ -137,6 +140,14 @@ class Weights:
     def normal(self, name, *dims):
         return floats(name, self.rng.standard_normal(dims, np.float32) / dims[-1] ** 0.5)
 
+    def router(self, name):
+        """It has no bias, so it scores the mean that all embeddings have in common."""
+        weights = self.normal(name, self.s.experts, self.s.width).make()
+        if self.favour:
+            biases = self.favour * self.rng.standard_normal((self.s.experts, 1))
+            weights = weights + biases / (COMMON_MEAN * self.s.width)
+        return floats(name, weights)
+
     def vocabulary(self):
         s, rng, kind = self.s, self.rng, self.embedding_kind
         rare = int(SPOKEN * RARE_SHARE)
@@ -147,6 +158,7 @@ class Weights:
         gain = 2.0 * np.hypot(1, self.noise) / np.sqrt(s.width)  # successors differ by about 4
         # Successors lie two and three steps along a ring, so no text repeats within 2,700 tokens.
         heads = gain * (np.roll(codes, 2, axis=0) + np.roll(codes, 3, axis=0))
+        inputs = codes + COMMON_MEAN if self.favour else codes
 
         def table(rows, filler_std):
             filler = quantize(filler_std * rng.standard_normal((4096, s.width), np.float32), kind)
@@ -154,7 +166,7 @@ class Weights:
             out[spoken] = quantize(rows, kind).reshape(SPOKEN, -1)
             return out
 
-        yield Tensor("token_embd.weight", (s.vocab, s.width), kind, lambda: table(codes, 1.0))
+        yield Tensor("token_embd.weight", (s.vocab, s.width), kind, lambda: table(inputs, 1.0))
         yield Tensor("output.weight", (s.vocab, s.width), kind, lambda: table(heads, gain / 4))
         yield ones("output_norm.weight", s.width)
 
@@ -183,7 +195,7 @@ class Weights:
     def feed_forward(self, b):
         s = self.s
         if s.experts:
-            yield self.normal(b + "ffn_gate_inp.weight", s.experts, s.width)
+            yield self.router(b + "ffn_gate_inp.weight")
             yield self.normal(b + "ffn_gate_inp_shexp.weight", s.width)
         for end, stack in [("_exps", (s.experts,)), ("_shexp", ())] if s.experts else [("", ())]:
             yield self.matrix(f"{b}ffn_gate{end}.weight", *stack, s.ffn, s.width)
@@ -285,7 +297,7 @@ def add_tokenizer(w, s, llama_cpp):
     w.add_chat_template((llama_cpp / f"models/templates/{template}.jinja").read_text("utf-8"))
 
 
-def finish_file(w, tensors):
+def finish_file(w, tensors, hollow=False):
     tensors = list(tensors)
     for name, dims, kind, _ in tensors:
         per_block, size = gguf.GGML_QUANT_SIZES[kind]
@@ -294,7 +306,10 @@ def finish_file(w, tensors):
     w.write_header_to_file()
     w.write_kv_data_to_file()
     w.write_ti_data_to_file()
-    for tensor in tensors:
+    if hollow:
+        padded = (w.ggml_pad(info.nbytes, w.data_alignment) for info in w.tensors[0].values())
+        w.fout[0].truncate(w.fout[0].tell() + w.data_alignment + sum(padded))
+    for tensor in [] if hollow else tensors:
         w.write_tensor_data(tensor.make())
     w.close()
 
@@ -311,11 +326,15 @@ def write_qwen(
     keys=None,
     experts=(),
     embeddings="",
+    favour=0.0,
+    hollow=False,
 ):
     """`only` keeps the "head" or the "trunk", and `shard` splits the file by that many tensors.
 
     `experts` gives the experts two types of their own: one for gate and up, and one for down.
     `embeddings` is the type of the token embeddings and of the output matrix.
+    `favour` is how strongly the routers prefer some experts, so that tokens share more of them.
+    A `hollow` file has a hole in place of its weights, which is enough for a plan.
     """
     s = SHAPES[shape]
     architecture = "qwen35moe" if s.experts else "qwen35"
@@ -323,9 +342,9 @@ def write_qwen(
     add_qwen_keys(w, s)
     for key, value in (keys or {}).items():
         (w.add_float32 if isinstance(value, float) else w.add_uint32)(key, value)
-    tensors = list(Weights(s, quant, noise, experts, embeddings).qwen(heads))
+    tensors = list(Weights(s, quant, noise, experts, embeddings, favour).qwen(heads))
     if only:  # made in the usual order, so that the two parts match the whole
         made = [t._replace(make=lambda data=t.make(): data) for t in tensors]  # noqa: B008
         in_part = lambda name: name.startswith(f"blk.{s.layers}.") == (only == "head")  # noqa: E731
         tensors = [t for t in made if not t.name.startswith("blk.") or in_part(t.name)]
-    finish_file(w, tensors)
+    finish_file(w, tensors, hollow)

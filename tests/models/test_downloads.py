@@ -85,6 +85,36 @@ def test_inspect_downloads_only_headers(hub, capsys):
     assert remote["memory"]["CPU"]["total"] == local["memory"]["CPU"]["total"]
 
 
+def test_inspect_lists_the_quants_that_fit_a_card_that_is_not_here(hub, capsys):
+    quants = {f"M-{q.upper()}.gguf": synthetic("0.8b", q, hollow=True) for q in ("q8_0", "q3_k")}
+    hub.upload("a/b", quants)
+    flags = [
+        "--device-memory",
+        "1.6G",
+        "--host-memory",
+        "16G",
+        "-fitt",
+        "0",
+        "-ngl",
+        "99",
+        "-c",
+        "65536",
+    ]
+    assert main(["inspect", "a/b", "--json", *flags]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert [(q["name"], q["fits"]) for q in facts["quants"]] == [
+        ("a/b:Q3_K", True),
+        ("a/b:Q8_0", False),
+    ]
+    assert (facts["verdict"], facts["memory"]["CPU"]["free"]) == ("does not fit", 16 << 30)
+    assert main(["inspect", "a/b:Q3_K", *flags]) == 0
+    assert "pyllmtp serve a/b:Q3_K -fitt 0 -ngl 99 -c 65536" in capsys.readouterr().out
+    assert not hub.cache.exists()
+    with pytest.raises(SystemExit):
+        main(["inspect", "a/b", "--device-memory", "8"])
+    assert "like 8G" in capsys.readouterr().err
+
+
 def test_a_shared_head_is_passed_over_before_it_is_downloaded(hub, stubs):
     hub.upload(
         "a/b", {"M-Q8_0.gguf": stubs.model(), "mtp-M-shared-Q8_0.gguf": stubs.head(is_shared=True)}

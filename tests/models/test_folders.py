@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from pyllmtp.load.engine_files import find_with_options
+from pyllmtp.load.engine_files import find_with_profile
 from pyllmtp.models import file as model_file
 
 
@@ -17,7 +17,7 @@ def companions(tmp_path):
         for name, file in files.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).symlink_to(file)
-        engine_files, _ = find_with_options(root / next(iter(files)), {})
+        engine_files, _ = find_with_profile(root / next(iter(files)), {})
         found = engine_files.head, engine_files.projector
         return [file and file.path.relative_to(root).as_posix() for file in found]
 
@@ -69,7 +69,7 @@ def test_other_folders_are_not_searched(companions, stubs):
 
 @pytest.mark.parametrize(("architecture", "advice"), [("gemma4", "Unsloth"), ("llama", None)])
 def test_a_head_is_missed_only_in_a_family_that_has_one(stubs, architecture, advice):
-    problem = find_with_options(stubs.model(architecture=architecture), {})[0].head_problem
+    problem = find_with_profile(stubs.model(architecture=architecture), {})[0].head_problem
     assert advice in problem if advice else problem is None
 
 

@@ -4,18 +4,19 @@ import json
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 
 from pyllmtp import Engine, ModelLoadError
 from pyllmtp.bench import sweep
 from pyllmtp.cli import main
-from pyllmtp.load import attempts
-from pyllmtp.load.engine_files import find_with_options
-from pyllmtp.load.plan import MARGIN, make_plan
+from pyllmtp.load.engine_files import find_with_profile
+from pyllmtp.load.free_memory import MARGIN
+from pyllmtp.load.plan import LoadPlan, make_plan
 from pyllmtp.load.profile import save_profile
 from pyllmtp.models.file import ModelFile
+from pyllmtp.plan.machine import Card
 from tests.conftest import FAMILIES, PROMPT, load, user
 from tests.makers import made, synthetic
 from tests.makers.projector import bitmap, write_projector
@@ -175,7 +176,7 @@ def test_a_failure_of_the_model_is_not_blamed_on_a_companion(model, log):
 
 
 def needed_memory(model, **given):
-    files, options = find_with_options(model, {"devices": "none"} | given)
+    files, options = find_with_profile(model, {"devices": "none"} | given)
     return make_plan(files, options).memory["CPU"].total()
 
 
@@ -214,12 +215,13 @@ def test_a_projector_may_cost_only_a_little_context(
 
 
 def test_a_projector_never_pushes_weights_off_the_gpu(model, monkeypatch, log):
-    def plan_with_a_full_gpu(files, options):
-        plan = make_plan(files, options)
+    def plan_with_a_full_gpu(files, given):
+        plan = make_plan(files, given)
         plan.memory["GPU0"]["weights"] = (3 if files.projector else 4) << 30
-        return SimpleNamespace(**vars(plan) | {"reduced": True})
+        return replace(plan, free=replace(plan.free, cards=[Card("GPU0", 4 << 30)]))
 
-    monkeypatch.setattr(attempts, "make_plan", plan_with_a_full_gpu)
+    monkeypatch.setattr("pyllmtp.load.assembly.make_plan", plan_with_a_full_gpu)
+    monkeypatch.setattr(LoadPlan, "is_reduced", True)
     add_projector(model)
     with load(model) as engine:
         assert not engine.has_vision

@@ -7,13 +7,13 @@ import huggingface_hub
 import pytest
 
 from pyllmtp import InvalidOptionError, ModelLoadError, MTPUnavailableError
-from pyllmtp.load.engine_files import find_with_options
+from pyllmtp.load.engine_files import find_with_profile
 from tests.makers.stubs import WEIGHT_BYTES
 from tests.models.mock_hub import TOKEN
 
 
 def find(name, **options):
-    return find_with_options(name, options)[0]
+    return find_with_profile(name, options)[0]
 
 
 def chosen(name, **options):

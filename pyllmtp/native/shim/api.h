@@ -41,12 +41,6 @@ ggml_backend_reg_t mtp_rpc_connect(const char *endpoint);
 int mtp_rpc_losses(const char *endpoint); // how often a connection to it has broken
 bool mtp_rpc_serve(const char *endpoint, int threads, ggml_backend_dev_t *devices, size_t count);
 
-// llama.cpp's fitting. It lowers n_ctx if that is 0, and places layers if `params` does not.
-bool mtp_fit(const char *path, struct llama_model_params *params,
-             struct llama_context_params *context, float *tensor_split,
-             struct llama_model_tensor_buft_override *overrides, size_t *margins,
-             uint32_t min_context);
-
 // A model shares the threads and the GPU kernels of `beside`, if there is one.
 struct mtp_model;
 struct mtp_model *mtp_model_load(const char *path, struct llama_model_params params,
@@ -55,8 +49,10 @@ bool mtp_model_load_adapter(struct mtp_model *model, const char *path);
 void mtp_model_free(struct mtp_model *model);
 struct llama_model *mtp_model_llama(struct mtp_model *model);
 bool mtp_vocabularies_agree(struct mtp_model *model, struct mtp_model *draft_model);
-const char *mtp_report_tensors(struct mtp_model *model);          // name, device
-const char *mtp_report_recurrent_layers(struct mtp_model *model); // device, a sequence's bytes
+const char *mtp_report_tensors(struct mtp_model *model); // name, device
+// For each layer but a head's: its device, the bytes of a sequence's recurrent state, a token's
+// values in its K and V caches, and whether it has a sliding window.
+const char *mtp_report_layers(struct mtp_model *model);
 
 // The variants of a GPU's kernels are numbered from 0, which is ggml's own choice.
 const char *mtp_variant_name(size_t variant); // null after the last
@@ -121,7 +117,8 @@ bool mtp_verify(struct mtp_context *context, const struct mtp_span *spans, size_
                 const int32_t *tokens, bool only_best, struct mtp_outputs *outputs);
 bool mtp_fetch_logits(struct mtp_context *context, int32_t row, float *logits);
 
-const char *mtp_report_memory(struct mtp_context *context); // device, weights, cache, compute
+// For each type of buffer: device, weights, cache, compute, and those weights that can be mapped.
+const char *mtp_report_memory(struct mtp_context *context);
 // Attention and matmuls: operation, weights, the layer's device, the device that runs it, and the
 // signature by which its variant is chosen.
 const char *mtp_report_operations(struct mtp_context *context);

@@ -4,22 +4,11 @@
 #include "speculative.h"
 
 #include "common.h"
-#include "fit.h"
 
 using namespace pyllmtp;
 
 gguf_context *mtp_gguf_open(const char *path) {
     return guarded([&] { return require(gguf_init_from_file(path, {true, nullptr}), ""); });
-}
-
-bool mtp_fit(const char *path, llama_model_params *params, llama_context_params *context,
-             float *tensor_split, llama_model_tensor_buft_override *overrides, size_t *margins,
-             uint32_t min_context) {
-    return guarded([&] {
-        return common_fit_params({path}, params, context, tensor_split, overrides, margins,
-                                 min_context, nullptr,
-                                 GGML_LOG_LEVEL_ERROR) == COMMON_PARAMS_FIT_STATUS_SUCCESS;
-    });
 }
 
 mtp_model *mtp_model_load(const char *path, llama_model_params params, const char *kernels,

@@ -59,20 +59,25 @@ const char *mtp_report_tensors(mtp_model *model) {
     });
 }
 
-const char *mtp_report_recurrent_layers(mtp_model *model) {
+const char *mtp_report_layers(mtp_model *model) {
     return report([&](Report &out) {
         const llama_hparams &shape = model->llama->hparams;
-        for (uint32_t layer = 0; layer < shape.n_layer(); layer++)
-            if (shape.is_recr(layer))
-                out.line(ggml_backend_dev_name(model->llama->dev_layer(layer)),
-                         (shape.n_embd_r() + shape.n_embd_s()) * sizeof(float));
+        for (uint32_t layer = 0; layer < shape.n_layer(); layer++) {
+            const bool is_recurrent = shape.is_recr(layer);
+            const bool has_cache = !is_recurrent && shape.has_kv(layer);
+            out.line(ggml_backend_dev_name(model->llama->dev_layer(layer)),
+                     is_recurrent ? (shape.n_embd_r() + shape.n_embd_s()) * sizeof(float) : 0,
+                     has_cache ? shape.n_embd_k_gqa(layer) + shape.n_embd_v_gqa(layer) : 0,
+                     shape.is_swa(layer));
+        }
     });
 }
 
 const char *mtp_report_memory(mtp_context *context) {
     return report([&](Report &out) {
         for (const auto &[type, used] : llama_get_memory_breakdown(context->llama.get()))
-            out.line(device_of(type), used.model, used.context, used.compute);
+            out.line(device_of(type), used.model, used.context, used.compute,
+                     ggml_backend_buft_is_host(type) ? used.model : 0);
     });
 }
 

@@ -1,0 +1,25 @@
+"""Which of the host's weights llama.cpp leaves on disk, and reads only as they are needed."""
+
+from pyllmtp.llama.placement import Placement
+from pyllmtp.models.file import LAZY_TABLE, ModelFile
+from pyllmtp.options import EngineOptions
+
+_LAZY_ABOVE = 4 << 30  # llama.cpp's own limit for `auto`
+
+
+def maps_weights(options: EngineOptions, placement: Placement) -> bool:
+    """Whether they are mapped and not locked, so that the system may drop them."""
+    mode = options["load_mode"]
+    return mode == "mmap" or (mode == "auto" and _devices_allow_mapping(placement))
+
+
+def lazy_bytes(file: ModelFile, options: EngineOptions, placement: Placement) -> int:
+    """The size of a table of per-layer embeddings, if its rows are read from disk."""
+    size, mode = file.tensor_bytes.get(LAZY_TABLE, 0), options["lazy_mode"]
+    can_map = "mmap" in options["load_mode"] or _devices_allow_mapping(placement)
+    return size if mode == "on" or (mode == "auto" and can_map and size > _LAZY_ABOVE) else 0
+
+
+def _devices_allow_mapping(placement: Placement) -> bool:
+    """Of the integrated GPUs, only Apple's can use a mapped file."""
+    return all(not d.shares_host_memory or d.backend == "MTL" for d in placement.devices)

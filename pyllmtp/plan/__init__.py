@@ -1,0 +1,1 @@
+"""How a model's memory is spent: arithmetic on sizes, with no model, device or file."""
