@@ -11,7 +11,9 @@ _N_TIMINGS = 5
 class CheckpointCosts:
     """Each figure is 0 until it has been measured."""
 
-    def __init__(self) -> None:
+    def __init__(self, pass_tokens: int = MIN_BATCH) -> None:
+        """Until it is measured, a pass is taken to cost as much as `pass_tokens` more tokens."""
+        self.pass_tokens = pass_tokens
         self.save_seconds = 0.0
         self.token_seconds = 0.0  # to prefill one token, in the most efficient batch so far
         self._pass_seconds = 0.0
@@ -19,17 +21,16 @@ class CheckpointCosts:
         self._saves: deque[float] = deque(maxlen=_N_TIMINGS)
         self._passes: deque[float] = deque(maxlen=_N_TIMINGS)
 
-    @classmethod
-    def typical(cls) -> Self:
+    def typical(self) -> Self:
         """A guess for a large model on a GPU."""
-        costs = cls()
+        costs = type(self)(self.pass_tokens)
         costs.save_seconds, costs.token_seconds = 0.02, 0.001
         return costs
 
     @property
     def prefill_seconds(self) -> float:
         """The cost of a checkpoint in a prompt: the save, and the pass that it splits off."""
-        pass_seconds = self._pass_seconds if self._passes else MIN_BATCH * self.token_seconds
+        pass_seconds = self._pass_seconds if self._passes else self.pass_tokens * self.token_seconds
         return self.save_seconds + pass_seconds
 
     def record_save(self, seconds: float) -> None:

@@ -20,6 +20,9 @@ _MIN_GAP = MIN_BATCH  # tokens between checkpoints
 _PROMPT_INTERVAL, _ANSWER_INTERVAL = 8192, 128  # the fewest tokens between periodic checkpoints
 _MAX_NEAR_THE_END = 12
 _LONG_TEXT, _QUESTION = 1024, 256  # tokens; a prompt often ends in a question about a text
+_LONG_TEXT_PASSES = (
+    8  # such a text also takes this many times as long as the pass that is split off
+)
 _STOP_STRING_CHECKPOINTS = 4
 
 
@@ -69,13 +72,13 @@ class CheckpointSchedule:
 
         Each one ends a batch of the prefill, so those of a repeatable request assume typical costs.
         """
-        costs = CheckpointCosts.typical() if self._is_repeatable else self._costs
+        costs = self._costs.typical() if self._is_repeatable else self._costs
         layout, last, cost = self._layout, self._last, costs.prefill_seconds
         # Without these the next turn would prefill this one again, so they are saved at any cost.
         positions = {*(layout.generation_prompt_starts or [last]), *self._saved_in_prompt} - {0}
         self._add(positions, [self._n_common], len(positions) + 1)
         text_start = max([self._start, *(p for p in layout.turn_starts if p < last - _QUESTION)])
-        if last - text_start >= _LONG_TEXT:
+        if last - text_start >= max(_LONG_TEXT, _LONG_TEXT_PASSES * costs.pass_tokens):
             self._add(positions, [last - _QUESTION], len(positions) + 1)
 
         def affordable(seconds: float) -> float:

@@ -41,6 +41,7 @@ class PrefixCache:
         folder: Folder | None = None,
         max_checkpoints: int = 32,
         n_shared_cells: int = 0,
+        checkpoint_costs: CheckpointCosts | None = None,
     ) -> None:
         """`n_shared_cells` is the size of the context, if the slots share it."""
         self._memory, self._budget = memory, budget
@@ -53,7 +54,7 @@ class PrefixCache:
         # By busy slot: the stored turn that it continues, which returns if the request fails.
         self._earlier_turns: dict[int, Conversation] = {}
         self._write_times: dict[int, float] = {}  # by idle slot: when it is due in the folder
-        self.checkpoint_costs = CheckpointCosts()
+        self.checkpoint_costs = checkpoint_costs or CheckpointCosts()
 
     @property
     def bytes(self) -> int:

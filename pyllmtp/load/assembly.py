@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from pyllmtp.cache.checkpoint_costs import CheckpointCosts
 from pyllmtp.cache.files import Origin, session_path
 from pyllmtp.cache.folder import Folder
 from pyllmtp.cache.prefix import PrefixCache
@@ -100,8 +101,10 @@ def load_engine(model: Name, given: Mapping[str, Any]) -> LoadedEngine:
         for warning in resources.warnings:
             warnings.warn(warning, PlacementWarning, stacklevel=3)
         origin = _session_origin(files, resources, options)
-        cache = _create_cache(origin, resources, options, plan)
-        loop = _start_loop(plan, resources, cache)
+        uploads_experts = bool(plan.n_host_expert_layers and options["op_offload"])
+        target = ModelTarget(resources.context, uploads_experts)
+        cache = _create_cache(origin, resources, plan, CheckpointCosts(target.min_prefill_batch))
+        loop = _start_loop(plan, resources, cache, target)
         on_failure.pop_all()
     all_warnings = [*of_the_plan, *resources.warnings]
     return LoadedEngine(files, options, template, resources, origin, cache, loop, all_warnings)
@@ -123,8 +126,9 @@ def _session_origin(files: EngineFiles, resources: Resources, options: EngineOpt
 
 
 def _create_cache(
-    origin: Origin, resources: Resources, options: EngineOptions, plan: LoadPlan
+    origin: Origin, resources: Resources, plan: LoadPlan, costs: CheckpointCosts
 ) -> PrefixCache:
+    options = plan.options
     if (mib := options["cache_ram_mib"]) is None:
         budget = min(
             max(plan.free.host_spare(plan.memory) // 2, _MIN_CACHE_BYTES), _MAX_CACHE_BYTES
@@ -137,16 +141,15 @@ def _create_cache(
     slots = ModelSlots(resources.context, resources.draft_sources)
     n_slots, n_checkpoints = options["n_parallel"], options["ctx_checkpoints"]
     n_shared_cells = plan.n_ctx if options["kv_unified"] and n_slots > 1 else 0
-    return PrefixCache(slots, n_slots, budget, folder, n_checkpoints, n_shared_cells)
+    return PrefixCache(slots, n_slots, budget, folder, n_checkpoints, n_shared_cells, costs)
 
 
-def _start_loop(plan: LoadPlan, resources: Resources, cache: PrefixCache) -> EngineLoop:
+def _start_loop(
+    plan: LoadPlan, resources: Resources, cache: PrefixCache, target: ModelTarget
+) -> EngineLoop:
     """From here on, the engine thread owns the cache and the resources, and will close them."""
     model, context, sources = resources.model, resources.context, resources.draft_sources
     file, options = plan.files.model, plan.options
-    target = ModelTarget(
-        context, uploads_experts=plan.n_host_expert_layers > 0 and options["op_offload"]
-    )
     planner = Planner(sources, target.max_rollback)
     situation = situation_name(file, resources, options)
     learnt = cost_files.costs_folder() / f"{situation}.json" if options["profile"] else None

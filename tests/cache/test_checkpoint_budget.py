@@ -85,3 +85,13 @@ def test_decoding_loses_at_most_half_a_percent(monkeypatch, save_seconds, fewest
     n_saved = sum(position >= 10 for position in rig.saved_at)
     assert n_saved >= fewest
     assert n_saved * save_seconds <= 0.005 * stats.decode_seconds
+
+
+@pytest.mark.parametrize(("pass_tokens", "is_split"), [(32, True), (1024, False)])
+def test_a_short_prompt_is_not_split_where_a_pass_uploads_experts(
+    monkeypatch, pass_tokens, is_split
+):
+    rig = Timed(monkeypatch, 0.001)
+    rig.scheduler._cache.checkpoint_costs.pass_tokens = pass_tokens
+    rig.ask(prompt_of(4000), max_tokens=1)
+    assert any(512 < position < 3999 for position in rig.saved_at) == is_split

@@ -222,7 +222,7 @@ def planned_for_three_quarters(path, options, free_on_devices):
 def test_a_worker_takes_what_was_planned(free_on_devices):
     """The model is large enough to outweigh the worker's own graphs and messages."""
     with closing(Worker(threads=2)) as worker:
-        path, process = synthetic("0.8b", hollow=True), psutil.Process(worker.process.pid)
+        path, process = synthetic("0.8b"), psutil.Process(worker.process.pid)
         options, planned = planned_for_three_quarters(
             path, only(worker) | {"n_ctx": 128}, free_on_devices
         )

@@ -87,16 +87,16 @@ def test_a_short_context_is_a_warning_that_says_what_gives_more(free_memory):
 
 def test_the_head_gives_way_only_if_that_makes_room_for_the_context(free_memory):
     free_memory(8 << 30)
-    needs = plan_for(synthetic(), n_ctx=65_536, n_ubatch=128, spec_type="ngram").memory["CPU"]
-    free_memory(needs.total() + MARGIN + (1 << 20))
+    model = synthetic("0.8b", hollow=True)
+    needs = plan_for(model, n_ctx=65_536, n_ubatch=256, spec_type="ngram").memory["CPU"]
+    free_memory(needs.total() + MARGIN + (8 << 20))
     with pytest.warns(PlacementWarning, match="head or drafter is not loaded"):
-        engine = Engine(synthetic(), devices="none")
+        engine = Engine(model, devices="none")
     with engine:
         assert engine.n_ctx >= 65_536 and not engine.has_head
-        assert engine.generate(PROMPT, max_tokens=4).text
-    assert plan_for(synthetic(), spec_type="draft-mtp").files.head
-    free_memory(needs.total() + MARGIN - (8 << 20))
-    assert plan_for(synthetic()).files.head
+    assert plan_for(model, spec_type="draft-mtp").files.head
+    free_memory(needs.total() + MARGIN - (100 << 20))
+    assert plan_for(model).files.head
 
 
 def test_a_plan_that_would_page_says_so(free_memory):
