@@ -3,6 +3,8 @@
 import pytest
 
 from tests.conftest import MODELS, PROMPT, load
+from tests.makers import made
+from tests.makers.granite import write_granite
 from tests.peer import Peer, mtp_flags
 
 AS_LLAMA_SERVER = {"kernels": "stock", "draft_vocab": None, "draft_window": None, "adaptive": False}
@@ -32,3 +34,7 @@ def test_same_tokens_and_acceptance(model, depth):
 
 def test_p_min_means_the_same():
     assert_parity(MODELS["tiny"](), 3, ["--spec-draft-p-min", 0.8], p_min=0.8)
+
+
+def test_a_real_model_with_experts():
+    assert_parity(made(write_granite), 0, spec_type="none")

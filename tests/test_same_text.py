@@ -4,9 +4,15 @@ import pytest
 
 from pyllmtp.llama import kernel_sets
 from pyllmtp.llama.lookup import NO_MATCH, Lookup, Match
-from tests.conftest import PROMPT, clear_of_near_ties, load, needs_our_kernels
-from tests.makers import made
+from tests.conftest import (
+    PROMPT,
+    clear_of_near_ties,
+    load,
+    needs_our_kernels,
+)
+from tests.makers import families, made
 from tests.makers.adapter import write_adapter
+from tests.makers.granite import write_granite
 
 pytestmark = needs_our_kernels
 GREEDY = {"temperature": 0}
@@ -31,6 +37,22 @@ def test_at_every_depth(model):
                 assert (0 < stats.accepted < stats.drafted) if depth else not stats.drafted
                 assert len(stats.accepted_per_position) == depth
             assert written(engine, **sampling)[0] == expected
+
+
+@pytest.mark.parametrize("write", [write_granite, families.write_gpt_oss, families.write_gemma2])
+def test_a_model_with_no_head_at_every_width(write, monkeypatch):
+    """Granite is a real model with experts. gpt-oss has attention sinks, and Gemma 2 a soft cap."""
+    with load(made(write), spec_type="ngram") as engine:
+        prompt, request = PROMPT * 3, SEEDED | {"max_tokens": 28}
+        plain, _ = written(engine, prompt, n_max=0, **request)
+        # Drafts of each length up to 6, whose last token is wrong.
+        starts = [sum(range(n)) for n in range(1, 7)]
+        drafts = [plain[1][at : at + n] for n, at in enumerate(starts, 1)]
+        matches = iter(Match([*d[:-1], d[-1] + 1], [64] * len(d)) for d in drafts)
+        monkeypatch.setattr(Lookup, "find", lambda *_: next(matches, NO_MATCH))
+        drafted, stats = written(engine, prompt, n_max=6, adaptive=False, **request)
+    assert drafted == plain
+    assert (stats.drafted, stats.accepted) == (21, 15)
 
 
 @pytest.mark.parametrize("kernels", kernel_sets())

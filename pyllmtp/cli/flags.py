@@ -7,6 +7,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from pyllmtp.errors import InvalidOptionError
 from pyllmtp.options import ChatOptions, EngineOptions, RequestOptions, declared
+from pyllmtp.options.base import Option
 from pyllmtp.system.text_files import read_text
 
 # A request's n_max and adaptive need no flags, since the engine's flags of those names serve.
@@ -74,11 +75,15 @@ def choices_of(kind: type, name: str) -> list[str]:
     return [word for member in literals for word in get_args(member)] if is_closed else []
 
 
+def _is_switch(name: str, option: Option) -> bool:
+    return name not in _HOW and isinstance(option.default, bool)
+
+
 def add_flags(parser: argparse.ArgumentParser, kind: type, title: str) -> None:
     group = parser.add_argument_group(title)
     for name, option in declared(kind).items():
         how = _HOW.get(name, {"metavar": "X"})
-        if name not in _HOW and isinstance(option.default, bool):
+        if _is_switch(name, option):
             how = {"action": argparse.BooleanOptionalAction}
         elif choices := choices_of(kind, name):
             how = {"metavar": "{" + ",".join(choices) + "}"}
@@ -131,5 +136,8 @@ def as_flags(options: dict[str, Any]) -> list[str]:
     for name, value in options.items():
         text = words[value] if isinstance(value, bool) else value
         flag = next(flag for flag in flags_of(EngineOptions, name) if flag.startswith("--"))
-        flags += [flag, ",".join(map(str, text)) if isinstance(text, list) else str(text)]
+        if _is_switch(name, declared(EngineOptions)[name]):
+            flags.append(flag if value else flag.replace("--", "--no-"))
+        else:
+            flags += [flag, ",".join(map(str, text)) if isinstance(text, list) else str(text)]
     return flags

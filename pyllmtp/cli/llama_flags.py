@@ -40,6 +40,7 @@ WORKS = [
     Works("--mmap", "--load-mode mmap.", _sets("mmap", True)),
     Works("--no-mmap", "--load-mode none.", _sets("mmap", False)),
     Works("--mlock", "Keep the weights in memory.", _sets("mlock", True)),
+    Works("-nr", "--no-repack.", _sets("repack", False)),
     Works("-nkvo", "--no-kv-offload.", _sets("offload_kqv", False)),
     Works("-no-kvu", "--no-kv-unified.", _sets("kv_unified", False)),
     Works(
@@ -123,7 +124,7 @@ IGNORED = [
         "The prefix cache places its own checkpoints, and picks the slot.",
     ),
     Ignored(
-        "--repack -nr --no-repack --no-host --no-warmup -nocb --no-cont-batching --perf",
+        "--no-host --no-warmup -nocb --no-cont-batching --perf",
         "--mtmd-batch-max-tokens",
         "It affects only speed and memory, and pyllmtp keeps its own choice.",
     ),

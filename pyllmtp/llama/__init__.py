@@ -8,6 +8,7 @@ from pyllmtp.llama.native import (
     is_portable,
     kernel_sets,
     multiplied_types,
+    repacked_bytes,
 )
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "is_portable",
     "kernel_sets",
     "multiplied_types",
+    "repacked_bytes",
 ]

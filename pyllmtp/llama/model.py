@@ -113,6 +113,13 @@ class Model(Resource):
         remedy = "Give a LoRA adapter in GGUF that was made for this model."
         check(done, ModelLoadError, f"Could not load {path}", remedy)
 
+    def repack(self, experts: str) -> None:
+        """Gives our kernels a copy of this tensor, which they unpack faster."""
+        done = lib.mtp_model_repack(self.handle, experts.encode(), self.prompt_threads)
+        check(
+            done, ModelLoadError, f"Could not repack {experts}", "Set repack=False (--no-repack)."
+        )
+
     def use_variants(self, device: Device, signature: str, variants: Sequence[str]) -> None:
         """An operation's kernels for 1, 2, ... tokens. Call this before there is a context."""
         numbers = [VARIANTS.index(variant) for variant in variants]

@@ -111,6 +111,11 @@ def multiplied_types(kernels: str) -> set[str]:
     return {name for name, i in TYPES.items() if lib.mtp_kernels_multiply(kernels.encode(), i)}
 
 
+def repacked_bytes(kernels: str, kind: str, n_bytes: int) -> int:
+    """The size of these kernels' own copy of such experts, or 0 if they have no form for one."""
+    return int(lib.mtp_repacked_bytes(kernels.encode(), TYPES[kind], n_bytes))
+
+
 def expert_matmuls() -> int:
     """How many matmuls of experts our kernels have run in this process."""
     return int(lib.mtp_kernels_expert_matmuls())

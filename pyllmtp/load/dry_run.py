@@ -11,6 +11,7 @@ from pyllmtp.llama.model import LayerShape, Model
 from pyllmtp.llama.placement import Placement
 from pyllmtp.load.engine_files import EngineFiles
 from pyllmtp.load.fallbacks import find_fallbacks, find_missing_gpu
+from pyllmtp.load.host_weights import experts_to_repack
 from pyllmtp.load.resources import create_contexts, device_errors_fail_the_load
 from pyllmtp.options import EngineOptions
 from pyllmtp.plan.sizes import Memory
@@ -57,6 +58,7 @@ def dry_run(files: EngineFiles, options: EngineOptions, placement: Placement, n_
         logits_bytes = 4 * (context.max_outputs + (embedder.max_outputs if embedder else 0))
         memory["CPU"]["other"] += sum(sum(a.tensor_bytes.values()) for a, _ in files.adapters)
         memory["CPU"]["other"] += model.n_vocab * (_TOKENIZER_BYTES + logits_bytes)
+        memory["CPU"]["other"] += sum(experts_to_repack(model, files.model, options).values())
         if files.projector:
             for device, size in vision.measure(files.projector.path, model, options)[0].items():
                 memory[device]["other"] += size

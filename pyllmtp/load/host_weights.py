@@ -1,5 +1,7 @@
-"""Which of the host's weights llama.cpp leaves on disk, and reads only as they are needed."""
+"""Which of the host's weights stay on disk until they are needed, and which get a second copy."""
 
+from pyllmtp.llama import repacked_bytes
+from pyllmtp.llama.model import Model, choose_kernels
 from pyllmtp.llama.placement import Placement
 from pyllmtp.models.file import LAZY_TABLE, ModelFile
 from pyllmtp.options import EngineOptions
@@ -18,6 +20,27 @@ def lazy_bytes(file: ModelFile, options: EngineOptions, placement: Placement) ->
     size, mode = file.tensor_bytes.get(LAZY_TABLE, 0), options["lazy_mode"]
     can_map = "mmap" in options["load_mode"] or _devices_allow_mapping(placement)
     return size if mode == "on" or (mode == "auto" and can_map and size > _LAZY_ABOVE) else 0
+
+
+def repacked_sizes(file: ModelFile, options: EngineOptions) -> dict[str, int]:
+    """For each tensor of experts that our kernels can repack, the size of its copy."""
+    kernels = choose_kernels(options["kernels"])
+    sizes = {
+        name: repacked_bytes(kernels, file.tensor_types[name], size)
+        for name, size in file.expert_bytes.items()
+    }
+    return {name: size for name, size in sizes.items() if size}
+
+
+def experts_to_repack(model: Model, file: ModelFile, options: EngineOptions) -> dict[str, int]:
+    if not options["repack"]:
+        return {}
+    devices = model.tensor_devices()
+    return {
+        name: size
+        for name, size in repacked_sizes(file, options).items()
+        if devices.get(name) == "CPU"
+    }
 
 
 def _devices_allow_mapping(placement: Placement) -> bool:

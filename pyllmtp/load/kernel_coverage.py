@@ -18,7 +18,6 @@ class KernelCoverage:
     kernels: str
     share: float  # of the tensors' bytes
     other_tensors: dict[str, str]  # the type of each tensor that is left to ggml
-    is_complete: bool  # ours do every matmul, and attention
 
     @classmethod
     def of(cls, file: ModelFile, kernels: str) -> Self:
@@ -26,9 +25,7 @@ class KernelCoverage:
         others = {name: kind for name, kind in file.tensor_types.items() if kind not in ours}
         other_bytes = sum(file.tensor_bytes[name] for name in others)
         share = 1 - other_bytes / max(1, sum(file.tensor_bytes.values()))
-        has_sinks = any("attn_sinks" in name for name in file.tensor_types)
-        has_soft_cap = file.values.get(f"{file.architecture}.attn_logit_softcapping")
-        return cls(kernels, share, others, not (others or has_sinks or has_soft_cap))
+        return cls(kernels, share, others)
 
     def __str__(self) -> str:
         if self.kernels == "stock":

@@ -31,7 +31,7 @@ def situation_name(file: ModelFile, resources: Resources, options: Mapping[str, 
             [options[name] for name in _OPTIONS],
             hardware() | build(),
             *(choice.variants for choice in resources.gpu_kernels),
-            *filter(None, [options["moe_cache_cpu_share"]]),
+            *filter(None, [options["moe_cache_cpu_share"], options["repack"]]),
         ]
     )
 

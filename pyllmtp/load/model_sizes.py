@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -10,7 +10,7 @@ from pyllmtp.llama.devices import cpu
 from pyllmtp.llama.placement import EXPERTS, Placement
 from pyllmtp.load.dry_run import DryRun, dry_run
 from pyllmtp.load.engine_files import EngineFiles
-from pyllmtp.load.host_weights import lazy_bytes
+from pyllmtp.load.host_weights import lazy_bytes, repacked_sizes
 from pyllmtp.models.file import LAZY_TABLE, ModelFile
 from pyllmtp.options import EngineOptions
 from pyllmtp.plan.sizes import HOST, Growth, Layer, ModelSizes
@@ -24,7 +24,7 @@ def measure_sizes(files: EngineFiles, options: EngineOptions, placement: Placeme
     file, devices = files.model, placement.devices[:1]
     host_rules = [rule for rule in placement.overrides if rule[1].name == HOST]
     on_one = Placement(devices, overrides=[*host_rules, (EXPERTS, cpu())])
-    plain: EngineOptions = {"n_batch": None, "moe_cache_mib": 0}
+    plain: EngineOptions = {"n_batch": None, "moe_cache_mib": 0, "repack": False}
     runs = {
         (n_ctx, n_ubatch): dry_run(files, options | plain | {"n_ubatch": n_ubatch}, on_one, n_ctx)
         for n_ctx, n_ubatch in product(_CONTEXTS, _UBATCHES)
@@ -40,7 +40,7 @@ def measure_sizes(files: EngineFiles, options: EngineOptions, placement: Placeme
     host_parts = ["compute", "other", *["head"] * bool(devices)]
     host_parts += [] if options["offload_kqv"] else ["cache"]
     cache = on_device("cache") if options["offload_kqv"] else Growth()
-    layers, host_weights = _weights(file, placement)
+    layers, host_weights = _weights(file, placement, repacked_sizes(file, options))
     n_slots = options["n_parallel"] * options["offload_kqv"]
     return ModelSizes(
         _with_caches(layers, runs[min(runs)], cache, n_slots),
@@ -59,7 +59,9 @@ def with_uploads(model: ModelSizes) -> ModelSizes:
     return replace(model, compute=model.compute._replace(fixed=model.compute.fixed + experts))
 
 
-def _weights(file: ModelFile, placement: Placement) -> tuple[list[Layer], int]:
+def _weights(
+    file: ModelFile, placement: Placement, repacked: Mapping[str, int]
+) -> tuple[list[Layer], int]:
     """Each layer's, and those that stay on the host."""
     n_blocks, host_weights = file.n_layers - 1, 0
     layers = [Counter[str]() for _ in range(n_blocks + 1)]
@@ -69,6 +71,7 @@ def _weights(file: ModelFile, placement: Placement) -> tuple[list[Layer], int]:
         is_on_host = name in _INPUT_TENSORS or placement.keeps_on_host(name)
         if name in file.expert_bytes:
             layer["host_experts" if is_on_host else "experts"] += size
+            layer["repacked"] += repacked.get(name, 0)
         elif is_on_host:
             host_weights += size
         else:
@@ -76,7 +79,13 @@ def _weights(file: ModelFile, placement: Placement) -> tuple[list[Layer], int]:
     if "output.weight" not in file.tensor_bytes:  # the last layer gets a copy of the embeddings
         layers[-1]["weights"] += file.tensor_bytes.get("token_embd.weight", 0)
     return [
-        Layer(x["weights"], x["experts"], x["host_experts"], is_head=i in file.head_layers)
+        Layer(
+            x["weights"],
+            x["experts"],
+            x["host_experts"],
+            is_head=i in file.head_layers,
+            repacked=x["repacked"],
+        )
         for i, x in enumerate(layers)
     ], host_weights
 

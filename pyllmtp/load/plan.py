@@ -19,7 +19,14 @@ from pyllmtp.load.host_weights import lazy_bytes, maps_weights
 from pyllmtp.load.model_sizes import measure_sizes, with_uploads
 from pyllmtp.load.plan_options import chosen_options, limits_of
 from pyllmtp.options import EngineOptions, resolve
-from pyllmtp.plan.choice import Limits, choose_settings, ideal_settings, with_expert_cache
+from pyllmtp.plan.choice import (
+    HOST_SPARE,
+    Limits,
+    choose_settings,
+    ideal_settings,
+    takes_host_for_speed,
+    with_expert_cache,
+)
 from pyllmtp.plan.estimate import estimate
 from pyllmtp.plan.machine import Machine, Speeds
 from pyllmtp.plan.sizes import HOST, Memory, ModelSizes, Settings
@@ -27,7 +34,7 @@ from pyllmtp.plan.sizes import HOST, Memory, ModelSizes, Settings
 _MAX_CORRECTIONS = 8
 _FREE_CORRECTIONS = 2  # later ones only take memory away, so that the choice settles
 # For a card that is not here: PCIe 4.0 x8, which 8 GB cards have, and two channels of DDR4.
-_ASSUMED_SPEEDS = Speeds(computed=35e9, uploaded=9e9, uploaded_pinned=13e9)
+_ASSUMED_SPEEDS = Speeds(35e9, 35e9, uploaded=9e9, uploaded_pinned=13e9)
 _NO_DEVICES = {"devices": "none", "main_gpu": 0} | dict.fromkeys(
     ["rpc", "tensor_split", "devices_draft", "mmproj_device"]
 )
@@ -89,14 +96,16 @@ class _Planning:
         """The usual case needs one dry run: all fits, and nothing is left to decide."""
         file, options = self._files.model, self._options
         is_fixed = not options["fit"] or file.only_embeds
-        has_host_experts = self._free.cards and any(
-            map(self._placement.keeps_on_host, file.expert_bytes)
+        limits, cards = self._limits, self._free.cards
+        prices_experts = (cards and any(map(self._placement.keeps_on_host, file.expert_bytes))) or (
+            limits.may_repack and (not cards or limits.usual.n_cpu_layers)
         )
-        if self._described.cards or (has_host_experts and not is_fixed):
+        if self._described.cards or (prices_experts and not is_fixed):
             return self._fitted(None)
-        ideal = self._measured(ideal_settings(self._limits, self._free.cards))
+        ideal = self._measured(ideal_settings(limits, cards))
         room = less(ideal.free, margins(ideal.free, options))
-        fits = room.fits_cards(ideal.memory) and room.host_spare(ideal.memory) >= 0
+        spare = HOST_SPARE * takes_host_for_speed(ideal.settings, limits)
+        fits = room.fits_cards(ideal.memory) and room.host_spare(ideal.memory) >= spare
         return ideal if fits or is_fixed else self._fitted(ideal)
 
     def _fitted(self, ideal: LoadPlan | None) -> LoadPlan:
@@ -171,11 +180,14 @@ class _Planning:
         return Placement.from_options(options, self._files.model.head_layers)
 
     def _speeds(self) -> Speeds | None:
-        if not (self._limits.may_cache and self._files.model.expert_bytes):
+        limits, file = self._limits, self._files.model
+        if not file.expert_bytes or not (limits.may_cache or limits.may_repack):
             return None
         if self._described.cards:
             return _ASSUMED_SPEEDS
-        return expert_speeds(self._placement.devices[0], self._files.model, self._options)
+        return expert_speeds(
+            self._placement.devices[0] if limits.may_cache else None, file, self._options
+        )
 
     def _context_with_q8_0(self, plan: LoadPlan, model: ModelSizes, room: Machine) -> int:
         types = {self._options["cache_type_k"], self._options["cache_type_v"]}

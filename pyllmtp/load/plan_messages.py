@@ -40,10 +40,12 @@ def _places(plan: LoadPlan) -> Iterator[str]:
     else:
         yield f"all layers on {cards}"
     if n_layers := plan.n_host_expert_layers:
-        is_pinned = settings.pins_experts and plan.free.cards[0].can_pin
+        is_pinned = settings.reads_in and plan.free.cards[0].can_pin
         yield f"the experts of {n_layers} layers in {'pinned ' * is_pinned}host memory"
         if settings.expert_cache:
             yield f"{gib(settings.expert_cache)} of them cached on {cards}"
+    if settings.repacks:
+        yield "a repacked copy of the host's experts"
     if on_disk := lazy_bytes(file, plan.options, plan.placement):
         yield f"{gib(on_disk)} of embeddings left on disk"
 

@@ -4,14 +4,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from pyllmtp.llama.model import choose_kernels
 from pyllmtp.load.engine_files import EngineFiles
+from pyllmtp.load.host_weights import repacked_sizes
 from pyllmtp.options import MAX_DEPTH, EngineOptions
 from pyllmtp.plan.choice import Limits
 from pyllmtp.plan.machine import Card
 from pyllmtp.plan.sizes import Settings
+from pyllmtp.system.memory import has_huge_pages
 
 AGENT_CONTEXT = 65_536  # tokens in each slot; a coding agent's first request takes up to a third
 _LARGER_UBATCHES, _SMALLER_UBATCHES = (4096, 2048, 1024), (256, 128)
+_HUGE_PAGES_ABOVE = 256 << 20
 _PLACING = "tensor_split", "override_tensor", "cpu_moe", "n_cpu_moe", "n_cpu_ffn"
 
 
@@ -32,6 +36,9 @@ def limits_of(
         fixed,
         may_cache=can_cache and "moe_cache_mib" not in given and 0 < files.model.routed_share < 1,
         may_pin=options["load_mode"] == "auto" and options["op_offload"],
+        may_use_huge_pages=options["load_mode"] == "auto"
+        and _gains_from_huge_pages(files, options),
+        may_repack="repack" not in given and bool(repacked_sizes(files.model, options)),
     )
     is_placed = options["n_gpu_layers"] is not None or any(map(options.get, _PLACING))
     if not is_placed and options["split_mode"] in ("layer", "none"):
@@ -71,12 +78,19 @@ def chosen_options(
         "n_cpu_moe": settings.n_cpu_moe,
         "tensor_split": is_split and any(layers_per_card) and [*layers_per_card],
         "moe_cache_mib": limits.may_cache and settings.expert_cache >> 20,
-        "load_mode": settings.pins_experts != usual.pins_experts and "none",
+        "repack": settings.repacks != usual.repacks,
+        "load_mode": settings.reads_in != usual.reads_in and "none",
     }
     chosen: dict[str, Any] = {name: value for name, value in changes.items() if value}
     if settings.n_cpu_layers != usual.n_cpu_layers:
         chosen["n_gpu_layers"] = n_layers - settings.n_cpu_layers
     return chosen
+
+
+def _gains_from_huge_pages(files: EngineFiles, options: EngineOptions) -> bool:
+    """Our kernels ask for them. A mapped file has small ones, each of which costs a page walk."""
+    is_large = files.model.bytes_read_per_token > _HUGE_PAGES_ABOVE
+    return is_large and choose_kernels(options["kernels"]) != "stock" and has_huge_pages()
 
 
 def _usual_settings(files: EngineFiles, options: EngineOptions) -> Settings:
@@ -88,7 +102,8 @@ def _usual_settings(files: EngineFiles, options: EngineOptions) -> Settings:
         files.drafts_often,
         n_cpu_layers=0 if n_on_gpu < 0 else max(0, files.model.n_layers - n_on_gpu),
         expert_cache=options["moe_cache_mib"] << 20,
-        pins_experts=options["load_mode"] in ("none", "mlock", "dio"),
+        reads_in=options["load_mode"] in ("none", "mlock", "dio"),
+        repacks=options["repack"],
     )
 
 

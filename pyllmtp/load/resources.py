@@ -14,6 +14,7 @@ from pyllmtp.llama.model import Model
 from pyllmtp.llama.placement import Placement
 from pyllmtp.llama.vision import Vision
 from pyllmtp.load.engine_files import EngineFiles
+from pyllmtp.load.host_weights import experts_to_repack
 from pyllmtp.load.kernel_choice import KernelChoice
 from pyllmtp.load.warm_up import is_width_invariant, warm_up
 from pyllmtp.options import EngineOptions
@@ -59,6 +60,8 @@ def load_resources(
             on_progress=on_progress,
         )
         owner.enter_context(model)
+        for name in experts_to_repack(model, files.model, options):
+            model.repack(name)
         for choice in gpu_kernels:
             model.use_variants(choice.device, choice.signature, choice.variants)
         for adapter, _ in files.adapters:

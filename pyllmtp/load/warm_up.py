@@ -47,7 +47,7 @@ def is_width_invariant(context: Context, file: ModelFile) -> bool:
     """Whether a token's logits are the same to the bit in a pass of any width."""
     model = context.model
     if not model.placement.uses_devices:  # measuring would take seconds, and we know our kernels
-        return KernelCoverage.of(file, model.kernels).is_complete
+        return not KernelCoverage.of(file, model.kernels).other_tensors
     try:
         return gives_the_same_bits_at_every_width(context)
     finally:

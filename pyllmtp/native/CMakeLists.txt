@@ -12,7 +12,8 @@ add_custom_command(
 
 # A top-level module, so that `import pyllmtp` in a checkout finds the installed one.
 Python_add_library(_pyllmtp_native MODULE WITH_SOABI
-  "${CMAKE_CURRENT_BINARY_DIR}/bindings.c" ${SHIM_SOURCES} kernels/kernels.cpp kernels/plan.cpp)
+  "${CMAKE_CURRENT_BINARY_DIR}/bindings.c" ${SHIM_SOURCES} kernels/barriers.cpp kernels/kernels.cpp
+  kernels/matmul.cpp kernels/plan.cpp kernels/repacking.cpp)
 target_include_directories(_pyllmtp_native PRIVATE . "${PROJECT_SOURCE_DIR}/vendor/patches")
 target_include_directories(_pyllmtp_native SYSTEM PRIVATE ${LLAMA_INTERNALS})
 target_link_libraries(_pyllmtp_native PRIVATE llama-common mtmd)
@@ -26,15 +27,17 @@ elseif(UNIX)
     "LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map")
 endif()
 
-# The matmul is written in the order that runs best. GCC's reordering costs 5 to 10%.
+# The products are written in the order that runs best. GCC's reordering costs 5 to 10%.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  set_source_files_properties(kernels/matmul.cpp PROPERTIES
+  set_source_files_properties(kernels/products.cpp kernels/products_vbmi.cpp PROPERTIES
     COMPILE_OPTIONS "-fno-schedule-insns2;-fno-tree-ter")
 endif()
 
-function(add_kernels isa)
-  add_library(kernels_${isa} OBJECT kernels/attention.cpp kernels/convolution.cpp
-    kernels/delta_net.cpp kernels/matmul.cpp kernels/operations.cpp kernels/scaling.cpp)
+set(KERNELS kernels/attention.cpp kernels/convolution.cpp kernels/delta_net.cpp
+  kernels/operations.cpp kernels/products.cpp kernels/scaling.cpp)
+
+function(add_kernels isa sources)  # followed by the compiler's flags
+  add_library(kernels_${isa} OBJECT ${sources})
   target_compile_definitions(kernels_${isa} PRIVATE ISA=${isa})
   # Only the multiply-adds that we spell out are fused, so all batch sizes round alike.
   set(flags -ffp-contract=off -mavx2 -mfma -mf16c ${ARGN})
@@ -52,14 +55,16 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
                   "written in, so ggml's will run. Add -T ClangCL to CMAKE_ARGS to build ours.")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_compile_definitions(_pyllmtp_native PRIVATE PYLLMTP_X86)
-  add_kernels(avx2)
+  add_kernels(avx2 "${KERNELS}")
   include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-mavxvnni HAS_AVX_VNNI)
   if(HAS_AVX_VNNI)
     target_compile_definitions(_pyllmtp_native PRIVATE PYLLMTP_AVX_VNNI)
-    add_kernels(avx_vnni -mavxvnni)
+    add_kernels(avx_vnni "${KERNELS}" -mavxvnni)
   endif()
-  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_kernels(avx512 "${KERNELS}" ${avx512})
+  add_kernels(avx512_vbmi kernels/products_vbmi.cpp ${avx512} -mavx512vbmi)
 endif()
 
 add_subdirectory(gpu)

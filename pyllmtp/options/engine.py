@@ -227,8 +227,8 @@ class EngineOptions(TypedDict, total=False):
         Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"],
         Option(
             "auto",
-            "How the weights get into memory; `none` reads them in. `auto` maps them, except "
-            "beside an integrated GPU, and for experts that the plan pins.",
+            "How the weights get into memory; `none` reads them in. With `auto`, the plan "
+            "chooses between that and `mmap`.",
             "-lm",
         ),
     ]
@@ -239,6 +239,14 @@ class EngineOptions(TypedDict, total=False):
             "Read a table of per-layer embeddings from disk as it is needed. `auto` does so above "
             "4 GiB, except beside an integrated GPU when nothing is mapped.",
             "-lzm",
+        ),
+    ]
+    repack: Annotated[
+        bool,
+        Option(
+            False,
+            "Keep a second copy of the IQ2 and IQ3 experts in host memory, which the CPU unpacks "
+            "faster, with the same results. Unless given, the plan chooses.",
         ),
     ]
     cache_ram_mib: Annotated[
@@ -403,7 +411,7 @@ class EngineOptions(TypedDict, total=False):
         _Size, Option("auto", "Recent tokens that the head attends to; None is all.")
     ]
     kernels: Annotated[
-        Literal["auto", "stock", "avx2", "avx_vnni", "avx512"],
+        Literal["auto", "stock", "avx2", "avx_vnni", "avx512", "avx512_no_vbmi"],
         Option(
             "auto",
             "`auto` takes our best kernels for the CPU, and tries each GPU's at the first load. "

@@ -17,8 +17,11 @@ from pyllmtp.plan.sizes import HOST, Memory, ModelSizes, Settings
 _CONTEXT_STEP = 256  # llama.cpp rounds up to it
 _INTEGRATED_UBATCH = 2048  # Strix Halo's users report no gain beyond it
 _MAX_MASK_VALUES = 2**30  # n_ctx times n_ubatch; some Vulkan drivers have no buffer above 2 GiB
-_PINNED_SPARE = 2 << 30  # the system cannot reclaim pinned memory, so other programs need room
-_CACHE_GAIN = 1.1  # the price of the expert cache is less certain than that of whole layers
+# The system cannot reclaim weights that are read in or repacked, so other programs need room.
+HOST_SPARE = 2 << 30
+MIN_GAIN = (
+    1.1  # of the expert cache, whose price is uncertain, and of repacking, which takes memory
+)
 
 
 @dataclass(frozen=True)
@@ -34,14 +37,22 @@ class Limits:
     may_drop_head: bool = False
     shares: Sequence[float] | None = None  # each card's, if the user placed the layers or experts
     may_cache: bool = False
-    may_pin: bool = False
+    may_pin: bool = False  # by reading the weights in
+    may_use_huge_pages: bool = False  # the same
+    may_repack: bool = False
 
 
 def ideal_settings(limits: Limits, cards: Sequence[Card]) -> Settings:
-    """What `choose_settings` gives if memory abounds and no experts are in the host's."""
+    """What `choose_settings` gives if memory abounds and no experts are to be priced."""
     sizes = _larger_ubatches(limits, cards, limits.wanted_ctx, has_host_experts=False)
     ideal = replace(limits.usual, n_ubatch=next(sizes, limits.usual.n_ubatch))
-    return replace(ideal, n_ctx=_largest_context(limits, ideal))
+    reads_in = ideal.reads_in or (limits.may_use_huge_pages and _runs_layers_on_cpu(ideal, cards))
+    return replace(ideal, n_ctx=_largest_context(limits, ideal), reads_in=reads_in)
+
+
+def takes_host_for_speed(settings: Settings, limits: Limits) -> bool:
+    """Whether the plan must leave HOST_SPARE."""
+    return (settings.reads_in, settings.repacks) != (limits.usual.reads_in, limits.usual.repacks)
 
 
 def choose_settings(model: ModelSizes, machine: Machine, limits: Limits) -> Settings:
@@ -74,6 +85,10 @@ def _larger_ubatches(
     return (n for n in limits.larger_ubatches if n <= min(most, n_ctx, _MAX_MASK_VALUES // n_ctx))
 
 
+def _runs_layers_on_cpu(settings: Settings, cards: Sequence[Card]) -> bool:
+    return not cards or settings.n_cpu_layers > 0
+
+
 def _largest_context(limits: Limits, settings: Settings) -> int:
     is_raised = settings.n_ubatch > limits.usual.n_ubatch
     most = limits.usual.n_ctx
@@ -90,7 +105,8 @@ class _Search:
     def best(self) -> Settings | None:
         settings = self._with_wanted_context() or self._with_less_context()
         if not settings:
-            return self._with_layers_on_host()
+            settings = self._with_layers_on_host()
+            return settings and self._with_faster_host(settings)
         settings = self._with_larger_ubatch(settings)
         settings = self._with_best_use_of_experts(settings)
         if settings.n_cpu_moe or settings.n_ctx < self.limits.wanted_ctx:
@@ -108,7 +124,7 @@ class _Search:
         if size <= in_host * model.routed_share:  # too small for the experts of one token
             return None
         cached = self._fitting(replace(settings, expert_cache=size))
-        return cached and self._pinned_if_room(cached)
+        return cached and self._with_faster_host(cached)
 
     def _with_wanted_context(self) -> Settings | None:
         limits, usual = self.limits, replace(self.limits.usual, n_ctx=self.limits.wanted_ctx)
@@ -138,21 +154,26 @@ class _Search:
 
     def _with_best_use_of_experts(self, settings: Settings) -> Settings:
         """Whole layers of experts on the cards, or a cache of the experts of all layers."""
-        in_layers, speeds = self._pinned_if_room(settings), self.machine.speeds
-        if not (speeds and (cached := self.with_expert_cache(settings))):
+        in_layers, speeds = self._with_faster_host(settings), self.machine.speeds
+        if not (speeds and speeds.uploaded and (cached := self.with_expert_cache(settings))):
             return in_layers
         seconds = [round_seconds(self.model, each, speeds) for each in (in_layers, cached)]
-        return cached if seconds[0] > _CACHE_GAIN * seconds[1] else in_layers
+        return cached if seconds[0] > MIN_GAIN * seconds[1] else in_layers
 
-    def _pinned_if_room(self, settings: Settings) -> Settings:
-        cards = self.machine.cards
-        uploads = cards and cards[0].can_pin and self.model.host_experts(settings)
-        has_room = self.machine.host_spare(self._memory(settings)) >= _PINNED_SPARE
-        return (
-            replace(settings, pins_experts=True)
-            if self.limits.may_pin and uploads and has_room
-            else settings
+    def _with_faster_host(self, settings: Settings) -> Settings:
+        """Repacks the host's experts, and reads its weights in, where that helps and fits."""
+        limits, cards, speeds = self.limits, self.machine.cards, self.machine.speeds
+        has_host_experts = bool(cards and self.model.host_experts(settings))
+        computes = _runs_layers_on_cpu(settings, cards) or (
+            has_host_experts and not settings.expert_cache
         )
+        gains = speeds and speeds.computed_repacked > MIN_GAIN * speeds.computed
+        if limits.may_repack and computes and gains:
+            settings = self._fitting(replace(settings, repacks=True)) or settings
+        pins = limits.may_pin and has_host_experts and cards[0].can_pin
+        if pins or (limits.may_use_huge_pages and computes):
+            settings = self._fitting(replace(settings, reads_in=True)) or settings
+        return settings
 
     def _at_each_ubatch(self, settings: Sequence[Settings]) -> Iterator[Settings]:
         sizes = self.limits.usual.n_ubatch, *self.limits.smaller_ubatches
@@ -194,7 +215,11 @@ class _Search:
 
     def _fitting(self, settings: Settings) -> Settings | None:
         memory = self._memory(settings)
-        spare = self.machine.host_spare(memory) + memory[HOST]["weights"] * (self.host == "pages")
+        spare = self.machine.host_spare(memory)
+        if takes_host_for_speed(settings, self.limits):
+            fits = spare >= HOST_SPARE and self.machine.fits_cards(memory)
+            return settings if fits else None
+        spare += memory[HOST]["weights"] * (self.host == "pages")
         fits_host = self.host == "is ignored" or spare >= 0
         return settings if fits_host and self.machine.fits_cards(memory) else None
 

@@ -24,16 +24,17 @@ def estimate(
     """The cards divide the layers by `shares`, or else by their room."""
     memory = {name: Counter[str]() for name in [*(card.name for card in cards), HOST]}
     memory[HOST].update(weights=model.host_weights, other=model.host.at(settings))
-    needs = []
+    needs, n_on_host = [], settings.n_cpu_layers if cards else len(model.layers)
     for number, layer in enumerate(model.loaded_layers(settings)):
         moved = layer.experts * (number < settings.n_cpu_moe)
         memory[HOST]["weights"] += layer.host_experts + moved
+        if settings.repacks and (moved or layer.host_experts or number < n_on_host):
+            memory[HOST]["other"] += layer.repacked
         snapshots = layer.snapshot * settings.n_max * settings.has_head
         weights, cache = layer.weights + layer.experts - moved, layer.cache.at(settings) + snapshots
         needs.append(Counter(weights=weights, cache=cache))
     needs[-1]["head"] = model.drafting.at(settings) * settings.has_head
 
-    n_on_host = settings.n_cpu_layers if cards else len(needs)
     compute, other = model.compute.at(settings), model.other.at(settings)
     if shares:
         counts = _by_shares(len(needs) - n_on_host, shares)

@@ -16,8 +16,8 @@ def round_seconds(model: ModelSizes, settings: Settings, speeds: Speeds) -> floa
         return 0.0
     read = read_share(model.routed_share, settings.has_head)
     if not settings.expert_cache:
-        return in_host * read / speeds.computed
-    link = speeds.uploaded_pinned if settings.pins_experts else speeds.uploaded
+        return in_host * read / (speeds.computed_repacked if settings.repacks else speeds.computed)
+    link = speeds.uploaded_pinned if settings.reads_in else speeds.uploaded
     return in_host * read * miss_rate(settings.expert_cache / in_host, read) / link
 
 

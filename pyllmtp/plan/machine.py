@@ -20,11 +20,12 @@ class Card(NamedTuple):
 
 
 class Speeds(NamedTuple):
-    """Bytes of experts in a second."""
+    """Bytes of the file's experts in a second."""
 
     computed: float  # by the CPU, from RAM
-    uploaded: float
-    uploaded_pinned: float
+    computed_repacked: float
+    uploaded: float = 0  # to the only card, if it may have an expert cache
+    uploaded_pinned: float = 0
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Machine:
     cards: Sequence[Card]
     host_room: int
     maps_weights: bool  # whether the system can drop the host's weights, and read them again
-    speeds: Speeds | None = None  # to the only card, if it can have an expert cache
+    speeds: Speeds | None = None
 
     def shared_needs(self, memory: Memory) -> int:
         """What integrated GPUs take from the host's memory."""

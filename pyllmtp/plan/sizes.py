@@ -23,7 +23,8 @@ class Settings:
     n_cpu_layers: int = 0  # from the first; the output matrix counts as the last layer
     n_cpu_moe: int = 0  # layers whose experts the plan moves to the host, from the first
     expert_cache: int = 0  # bytes
-    pins_experts: bool = False
+    reads_in: bool = False  # the host's weights: into pinned memory beside a card, or huge pages
+    repacks: bool = False  # the host's experts
 
 
 class Growth(NamedTuple):
@@ -64,6 +65,7 @@ class Layer(NamedTuple):
     cache: Growth = Growth()
     snapshot: int = 0  # one more copy of every slot's recurrent state
     is_head: bool = False
+    repacked: int = 0  # a second copy of its experts, if they are on the host
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,12 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     return min(free), min(total)
 
 
+def has_huge_pages() -> bool:
+    """Whether Linux gives them to a program that asks."""
+    setting = system_value(Path("/sys/kernel/mm/transparent_hugepage/enabled"))
+    return "[always]" in setting or "[madvise]" in setting
+
+
 def set_aside_for_gpu(pci_address: str, gpu_free: int, root: Path = Path("/")) -> int:
     """Of an integrated GPU's free memory, what the firmware took from the host's at boot.
 

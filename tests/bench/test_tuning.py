@@ -116,7 +116,7 @@ def test_trials_run_at_the_end_of_the_context_which_is_prefilled_once(tmp_path, 
 
 @pytest.mark.parametrize("link", [1e9, 99e9])
 def test_tune_tries_the_use_of_experts_that_the_plan_did_not_take(tmp_path, monkeypatch, link):
-    monkeypatch.setattr("pyllmtp.load.plan._ASSUMED_SPEEDS", Speeds(30e9, link, link))
+    monkeypatch.setattr("pyllmtp.load.plan._ASSUMED_SPEEDS", Speeds(30e9, 30e9, link, link))
     plan = plan_for(big_model(), Described([9 << 30], 30 << 30))
     change = next(tuning.candidates(tuning.Trial(plan.files, {}, plan, tmp_path), []))
     other = plan_for(big_model(), Described([9 << 30], 30 << 30), n_ctx=plan.n_ctx, **change)

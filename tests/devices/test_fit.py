@@ -110,7 +110,9 @@ def test_two_cards_are_both_filled(workers, free_on_devices, free_memory):
 )
 def test_what_was_given_stays(workers, free_on_devices, free_memory, monkeypatch, given):
     free_on_devices(9000 * MIB), free_memory(28 << 30)
-    monkeypatch.setattr("pyllmtp.load.plan.expert_speeds", lambda *_: Speeds(30e9, 50e9, 50e9))
+    monkeypatch.setattr(
+        "pyllmtp.load.plan.expert_speeds", lambda *_: Speeds(30e9, 30e9, 50e9, 50e9)
+    )
     monkeypatch.setattr(Device, "can_pin", True)
     plan = plan_for(big_model(), **given, **only(workers[0]))
     assert plan.options.items() >= given.items() and not why_it_cannot_fit(plan)
@@ -141,7 +143,7 @@ def test_a_planned_cache_loads_and_a_seed_repeats(
     device, free_on_devices, monkeypatch, tmp_path, caplog
 ):
     monkeypatch.setattr("pyllmtp.load.cost_files.costs_folder", lambda: tmp_path)
-    monkeypatch.setattr("pyllmtp.load.plan.expert_speeds", lambda *_: Speeds(1e9, 50e9, 50e9))
+    monkeypatch.setattr("pyllmtp.load.plan.expert_speeds", lambda *_: Speeds(1e9, 1e9, 50e9, 50e9))
     path, options = synthetic("tiny-many-experts"), device[0] | {"n_ctx": 512, "fit_target": 0}
     free_on_devices(plan_for(path, **options).memory[options["devices"]].total() - 60 * MIB)
     with caplog.at_level("INFO", "pyllmtp"), Engine(path, **options) as engine:

@@ -102,7 +102,7 @@ def test_the_head_gives_way_only_if_that_makes_room_for_the_context(free_memory)
 def test_a_plan_that_would_page_says_so(free_memory):
     free_memory(12 << 30)
     plan = plan_for(big_model(), Described([8 << 30]))
-    assert plan.n_ctx == 65_536 and not plan.settings.pins_experts
+    assert plan.n_ctx == 65_536 and not plan.settings.reads_in
     assert "paged" in verdict(plan) and "read from disk again" in plan_warnings(plan)[0]
     for mode in "none", "mmap+mlock":
         assert (

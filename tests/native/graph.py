@@ -27,6 +27,21 @@ class Graph:
     def __init__(self, size=2**28):
         self.context = lib.ggml_init((size, ffi.NULL, False))
         self.rng = np.random.default_rng(0)
+        self._copies = []
+
+    def close(self):
+        for copy in self._copies:
+            lib.mtp_repacked_free(copy)
+        lib.ggml_free(self.context)
+
+    def repack(self, experts, kind, kernels):
+        """Returns false if these kernels have no other form of the type."""
+        if has_form := lib.mtp_repacked_bytes(kernels.encode(), Q[kind], lib.ggml_nbytes(experts)):
+            self._copies.append(lib.mtp_repacked_new(experts, kernels.encode(), 2))
+        return bool(has_form)
+
+    def node(self, operation, *arguments):
+        return getattr(lib, f"ggml_{operation}")(self.context, *arguments)
 
     def random(self, *shape):
         return self.rng.standard_normal(shape, np.float32)
@@ -69,7 +84,9 @@ class Graph:
         return tensor, gguf.dequantize(rows, Q[kind]).astype(np.float64)
 
     def run(self, operation, *arguments, kernels, threads=2):
-        result = getattr(lib, f"ggml_{operation}")(self.context, *arguments)
+        return self.compute(self.node(operation, *arguments), kernels, threads)
+
+    def compute(self, result, kernels, threads=2):
         self.bytes_of(result)[:] = 0xFF  # NaN wherever a kernel forgets to write
         assert lib.mtp_compute(self.context, result, kernels.encode(), threads)
         return self.bytes_of(result).view(np.float32).reshape(list(result.ne)[::-1])

@@ -1,5 +1,7 @@
 """Each kernel against ggml's and against float64, and each token against itself alone."""
 
+import functools
+
 import gguf
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ pytestmark = pytest.mark.parametrize("kernels", kernel_sets())
 def g():
     graph = Graph()
     yield graph
-    lib.ggml_free(graph.context)
+    graph.close()
 
 
 def error(got, wanted):
@@ -103,6 +105,48 @@ def test_experts(g, kernels, kind, inputs_per_token):
     for count in (1, 2, 4, 9, 17):
         assert np.array_equal(run(count, kernels), whole[:count])
 
+    is_repacked = g.repack(weights, kind, kernels)
+    assert is_repacked == kind.startswith(("IQ2", "IQ3"))
+    if is_repacked:
+        g.bytes_of(weights)[:] = 0
+        assert all(np.array_equal(run(count, kernels), whole[:count]) for count in (1, 4, 50))
+
+
+@pytest.mark.parametrize(("tokens", "most_barriers"), [(1, 6), (4, 7), (40, 13)])
+def test_a_layer_of_experts(g, kernels, tokens, most_barriers):
+    """As llama.cpp builds it, in 23 steps. Threads that run ahead would give other results."""
+    width, ffn, n_experts, n_used = 2048, 512, 128, 8
+    router = g.tensor(g.random(n_experts, width) / 30)
+    gate, up = (g.random_quantized((16, ffn, width), "Q8_0") for _ in range(2))
+    down, x = g.random_quantized((16, width, ffn), "Q8_0"), g.tensor(g.random(tokens, width) / 30)
+    for matrix in gate, up, down:  # the experts overlap, to save memory
+        matrix.ne[2], matrix.nb[2] = n_experts, 32 * matrix.nb[1]
+
+    probabilities = g.node("soft_max", g.node("mul_mat", router, x))
+    ids = g.node("argsort_top_k", probabilities, n_used)
+    chosen = g.node("get_rows", g.node("reshape_3d", probabilities, 1, n_experts, tokens), ids)
+    chosen = g.node("reshape_3d", chosen, n_used, tokens, 1)
+    shares = g.node("div", chosen, g.node("clamp", g.node("sum_rows", chosen), 1e-4, np.inf))
+    inputs = g.node("reshape_3d", x, width, 1, tokens)
+    hidden = g.node("swiglu_split", *(g.node("mul_mat_id", m, inputs, ids) for m in (gate, up)))
+    results = g.node("mul_mat_id", down, hidden, ids)
+    weighted = g.node("mul", results, g.node("reshape_3d", shares, 1, n_used, tokens))
+    rows = [
+        g.node("view_2d", weighted, width, tokens, weighted.nb[2], i * weighted.nb[1])
+        for i in range(n_used)
+    ]
+    total = functools.reduce(functools.partial(g.node, "add"), rows)
+
+    before = lib.mtp_kernels_barriers()
+    alone = g.compute(total, kernels, threads=1).copy()
+    print(f"{(barriers := lib.mtp_kernels_barriers() - before)} barriers")
+    assert barriers <= most_barriers
+    for threads in 2, 2, 5:
+        for stale in probabilities, shares, hidden, results:
+            g.bytes_of(stale)[:] = 0
+        assert np.array_equal(g.compute(total, kernels, threads), alone)
+    assert error(alone, g.compute(total, "stock")) < 0.15
+
 
 @pytest.mark.parametrize("width", [20, 128, 2560])
 def test_rms_norm(g, kernels, width):
@@ -148,6 +192,30 @@ def test_attention(g, kernels, kind, heads, kv_heads, width):
     assert np.array_equal(run(0, 1, kernels, cells=2048, threads=1), whole[:1])
     for start, end in (39, 40), (16, 20), (10, 26):
         assert np.array_equal(run(start, end, kernels), whole[start:end])
+
+
+@pytest.mark.parametrize(("soft_cap", "has_sinks"), [(2.0, False), (50.0, False), (0, True)])
+def test_attention_with_a_soft_cap_or_sinks(g, kernels, soft_cap, has_sinks):
+    heads, tokens, cells, width = 6, 40, 1280, 64
+    (keys, k), (values, v) = (g.stored(g.random(2, cells, width), "F16") for _ in range(2))
+    q, sinks = 3 * g.random(heads, tokens, width), np.float32([-20, 0, 5, 9, 12, 30])
+    mask = np.float32(np.where(np.arange(cells) <= 1000 + np.arange(tokens)[:, None], 0, -np.inf))
+
+    def run(start, end, kernels=kernels):
+        inputs = g.tensor(q[:, start:end]), keys, values, g.tensor(mask[start:end], "F16")
+        node = g.node("flash_attn_ext", *inputs, width**-0.5, 0, soft_cap)
+        if has_sinks:
+            lib.ggml_flash_attn_ext_add_sinks(node, g.tensor(sinks))
+        return g.compute(node, kernels)[0]
+
+    scores = q @ k.repeat(3, 0).swapaxes(1, 2) * width**-0.5
+    weights = np.exp((soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores) + mask)
+    total = weights.sum(-1, keepdims=True) + has_sinks * np.exp(np.float64(sinks))[:, None, None]
+    whole = run(0, tokens)
+    assert error(whole, (weights @ v.repeat(3, 0) / total).swapaxes(0, 1)) < 1e-4
+    assert error(whole, run(0, tokens, "stock")) < 0.1
+    for start, end in (0, 1), (22, 26):
+        assert np.array_equal(run(start, end), whole[start:end])
 
 
 @pytest.mark.parametrize("size", [64, 128])

@@ -12,7 +12,7 @@ from pyllmtp.plan.machine import Card, Machine, Speeds
 from pyllmtp.plan.sizes import HOST, Growth, Layer, ModelSizes, Settings
 
 MIB = 2**20
-SLOW_LINK, FAST_LINK = Speeds(60e9, 5e9, 7e9), Speeds(30e9, 20e9, 50e9)
+SLOW_LINK, FAST_LINK = Speeds(60e9, 60e9, 5e9, 7e9), Speeds(30e9, 30e9, 20e9, 50e9)
 OPEN = Limits(
     Settings(262_144, 512, 4, has_head=True),
     wanted_ctx=65_536,
@@ -86,7 +86,7 @@ def fit(model, machine, limits, settings):
     on_host = memory[HOST].total()
     if machine.cards and machine.cards[0].is_integrated:
         on_host += max(0, on_cards[0] - machine.cards[0].set_aside)
-    can_page = machine.maps_weights and not settings.pins_experts
+    can_page = machine.maps_weights and not settings.reads_in
     resident = on_host - memory[HOST]["weights"] * can_page
     return (resident <= machine.host_room) + (on_host <= machine.host_room)
 
@@ -107,6 +107,7 @@ def quality(model, machine, limits):
         not in_host and not is_integrated,
         s.n_ubatch,
         -seconds * (1.1 if s.expert_cache else 1),
+        s.reads_in,
         s.n_ctx,
     )
 
@@ -182,7 +183,34 @@ def test_the_link_decides_between_whole_layers_and_the_cache():
 @pytest.mark.parametrize(("host", "is_pinned"), [(22_000, True), (17_500, False), (9000, False)])
 def test_experts_are_pinned_only_if_the_host_has_room_to_spare(host, is_pinned):
     settings = choose_settings(model_of(), machine_of(7000, host=host), OPEN)
-    assert (settings.n_ctx, settings.pins_experts) == (65_536, is_pinned)
+    assert (settings.n_ctx, settings.reads_in) == (65_536, is_pinned)
+
+
+@pytest.mark.parametrize(
+    ("cards", "host", "gain", "expected"),
+    [
+        ([7000], 40_000, 2.0, (True, True)),
+        ([7000], 40_000, 1.05, (False, True)),
+        ([7000], 28_000, 2.0, (False, True)),
+        ([30_000], 60_000, 2.0, (False, False)),
+        ([], 45_000, 2.0, (True, True)),
+        ([], 22_000, 2.0, (False, False)),
+    ],
+)
+def test_the_hosts_experts_are_repacked_and_read_in_where_that_gains_and_fits(
+    cards, host, gain, expected
+):
+    layers = [layer._replace(repacked=layer.experts) for layer in model_of().layers]
+    model, limits = (
+        replace(model_of(), layers=layers),
+        replace(OPEN, may_repack=True, may_use_huge_pages=True),
+    )
+    machine = replace(machine_of(*cards, host=host), speeds=Speeds(20e9, gain * 20e9))
+    settings = choose_settings(model, machine, limits)
+    assert (settings.repacks, settings.reads_in) == expected
+    assert machine.host_spare(estimate(model, settings, machine.cards).memory) >= 2048 * MIB * any(
+        expected
+    )
 
 
 def test_growth_passes_through_its_measurements():

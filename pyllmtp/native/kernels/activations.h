@@ -41,7 +41,7 @@ template <class Type> struct Activations {
         UNROLLED_FOR (int i = 0; i < 8; i++) {
             Ints8 q[4];
             UNROLLED_FOR (int b = 0; b < 4; b++)
-                q[b] = Ints8(_mm256_cvtps_epi32(values[4 * i + b] * inverse));
+                q[b] = Ints8(_mm256_cvtps_epi32(values[Type::weight(i, b)] * inverse));
             quants[i] = (q[0] & 0xFF) | (q[1] & 0xFF) << 8 | (q[2] & 0xFF) << 16 | q[3] << 24;
             even_sums[i] = q[0] + q[1], odd_sums[i] = q[2] + q[3];
         }

@@ -31,6 +31,12 @@ void convert(ggml_type type, const uint8_t *row, float *out, int64_t width) {
         ggml_get_type_traits(type)->to_float(row, out, width);
 }
 
+INLINE Floats tanh_of(Floats x) {
+    const Ints sign = Ints(x) & INT32_MIN;
+    const Floats small = exp_of_negative(Floats(Ints(x) | INT32_MIN) * 2);
+    return Floats(Ints((1 - small) / (1 + small)) | sign);
+}
+
 // One query's softmax over some cells, before the division. `width` weighted values follow it.
 struct alignas(64) Partial {
     float peak, weight;
@@ -45,6 +51,11 @@ struct alignas(64) Partial {
         const float factor = exp_of_negative(splat(peak - to))[0];
         peak = to, weight *= factor;
         for (int64_t i = 0; i < width; i += LANES) store(values() + i, load(values() + i) * factor);
+    }
+    // A sink takes its share of the softmax, and has no value.
+    void add_sink(float logit, int64_t width) {
+        raise_peak(logit, width);
+        weight += exp_of_negative(splat(logit - peak))[0];
     }
     void merge(Partial &other, int64_t width) {
         raise_peak(other.peak, width);
@@ -62,8 +73,8 @@ struct Partials {
 };
 
 struct Attention {
-    const ggml_tensor *out, *q, *k, *v, *mask;
-    float scale;
+    const ggml_tensor *out, *q, *k, *v, *mask, *sinks;
+    float scale, soft_cap;
 
     int64_t group() const { return q->ne[2] / k->ne[2]; }
     int64_t queries() const { return group() * q->ne[1]; } // of one cache head
@@ -113,8 +124,9 @@ class Pass {
         }
         for (int64_t i = 0; i < count; i++) {
             const int64_t query = first + i;
-            float *out =
-                at<float>(a.out, head * a.group() + query % a.group(), query / a.group(), stream);
+            const int64_t query_head = head * a.group() + query % a.group();
+            if (a.sinks) total[i].add_sink(at<float>(a.sinks)[query_head], width);
+            float *out = at<float>(a.out, query_head, query / a.group(), stream);
             const float inverse = total[i].weight > 0 ? 1 / total[i].weight : 0;
             for (int64_t d = 0; d < width; d += LANES)
                 store(out + d, load(total[i].values() + d) * inverse);
@@ -161,7 +173,10 @@ class Pass {
     void weigh(int64_t i, int64_t cell, Partial &partial) {
         Floats logits[STRIDE / LANES], peak = splat(-INFINITY), weight = {};
         UNROLLED_FOR (int c = 0; c < STRIDE; c += LANES) {
-            logits[c / LANES] = fma(load(scores[i] + c), splat(a.scale), load(masks[i] + cell + c));
+            const Floats score = load(scores[i] + c), mask = load(masks[i] + cell + c);
+            logits[c / LANES] =
+                a.soft_cap ? fma(tanh_of(score * (a.scale / a.soft_cap)), splat(a.soft_cap), mask)
+                           : fma(score, splat(a.scale), mask);
             peak = max(peak, logits[c / LANES]);
         }
         partial.raise_peak(max_of(peak), width);
@@ -244,11 +259,14 @@ bool readable(const ggml_tensor *cache) {
 } // namespace
 
 bool plan_attention(Plan &plan, const ggml_tensor *node) {
-    float scale_bias_cap[3];
-    std::memcpy(scale_bias_cap, node->op_params, sizeof scale_bias_cap);
+    struct {
+        float scale, alibi_bias, soft_cap;
+    } settings;
+    std::memcpy(&settings, node->op_params, sizeof settings);
     const auto *source = node->src;
-    const Attention a{node, source[0], source[1], source[2], source[3], scale_bias_cap[0]};
-    const bool plain = scale_bias_cap[1] == 0 && scale_bias_cap[2] == 0 && !source[4] && !source[5];
+    const Attention a{node,      source[0], source[1],      source[2],
+                      source[3], source[4], settings.scale, settings.soft_cap};
+    const bool plain = settings.alibi_bias == 0 && !source[5];
     if (!plain || !a.mask || a.mask->type != GGML_TYPE_F16 || a.mask->ne[2] != 1 ||
         a.q->type != GGML_TYPE_F32 || a.q->nb[0] != sizeof(float) || !readable(a.k) ||
         !readable(a.v) || a.k->ne[1] % STRIDE || a.k->ne[2] != a.v->ne[2])

@@ -1,7 +1,7 @@
 // A band of F32, F16 or BF16 weights times its columns.
 #pragma once
 
-#include "band.h"
+#include "product.h"
 #include "simd.h"
 
 namespace pyllmtp::ISA {

@@ -21,6 +21,7 @@ namespace pyllmtp {
 namespace avx2 { extern const Kernels kernels; }
 namespace avx_vnni { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
+namespace avx512_vbmi { extern const Kernels kernels; }
 // clang-format on
 #endif
 
@@ -45,8 +46,11 @@ const std::vector<Named> available = [] {
     constexpr unsigned YMM = 0x06, ZMM = 0xE6; // the operating system must save these registers
     if (!has(saved_registers, YMM)) return sets;
     if (has(saved_registers, ZMM) && has(extended_c, bit_AVX512VNNI) &&
-        has(extended_b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL))
-        sets.push_back({"avx512", &avx512::kernels});
+        has(extended_b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
+        const bool has_vbmi = has(extended_c, bit_AVX512VBMI);
+        sets.push_back({"avx512", has_vbmi ? &avx512_vbmi::kernels : &avx512::kernels});
+        if (has_vbmi) sets.push_back({"avx512_no_vbmi", &avx512::kernels});
+    }
 #ifdef PYLLMTP_AVX_VNNI
     if (has(newest, bit_AVXVNNI)) sets.push_back({"avx_vnni", &avx_vnni::kernels});
 #endif
@@ -62,16 +66,22 @@ ggml_backend_device_i stock_device;
 decltype(ggml_backend_i::graph_compute) stock_compute;
 decltype(ggml_backend_buffer_type_i::alloc_buffer) stock_allocate;
 
+bool is_matmul(const ggml_tensor *node) {
+    return node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID;
+}
+
 ggml_status compute(ggml_backend_t backend, ggml_cgraph *graph) {
     if (!device_error.empty()) return GGML_STATUS_FAILED; // its inputs may come from that device
     if (current) {
         Plan plan(graph);
         while (ggml_tensor *node = plan.next())
-            if (!current->plan_node(plan, node))
+            if (!(is_matmul(node) ? plan_matmul(plan, node, *current)
+                                  : current->plan_node(plan, node)))
                 plan.keep(node);
             else if (node->op == GGML_OP_MUL_MAT_ID)
                 expert_matmuls++;
         graph = plan.finish();
+        barriers += plan.barriers;
     }
     struct Inside {
         Inside() { in_graph = true; }
@@ -92,9 +102,8 @@ ggml_backend_t init_backend(ggml_backend_dev_t device, const char *params) {
 // Weights that we multiply stay in the file's layout. ggml may still repack the others.
 bool supports_op(ggml_backend_dev_t device, const ggml_tensor *op) {
     const ggml_tensor *weights = op->src[0];
-    if (current && (op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID) && weights->buffer &&
-        weights->buffer->buft->device == device && !ggml_backend_buffer_is_host(weights->buffer) &&
-        current->multiplies(weights->type))
+    if (current && is_matmul(op) && weights->buffer && weights->buffer->buft->device == device &&
+        !ggml_backend_buffer_is_host(weights->buffer) && current->product(weights->type))
         return false;
     return stock_device.supports_op(device, op);
 }
@@ -115,7 +124,7 @@ ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
 
 } // namespace
 
-std::atomic<uint64_t> expert_matmuls{0};
+std::atomic<uint64_t> expert_matmuls{0}, barriers{0};
 
 const char *kernel_set(int index) {
     return size_t(index) < available.size() ? available[index].name : nullptr;

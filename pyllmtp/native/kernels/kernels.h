@@ -1,16 +1,19 @@
 // Our CPU kernels, and how they get between llama.cpp and ggml's CPU back end.
 #pragma once
 
-#include "plan.h"
+#include "product.h"
 
 #include <atomic>
 
 namespace pyllmtp {
 
 struct Kernels {
-    bool (*plan_node)(Plan &, const ggml_tensor *);
-    bool (*multiplies)(ggml_type);
+    bool (*plan_node)(Plan &, const ggml_tensor *); // any but a matmul
+    const Product *(*product)(ggml_type);           // null for a type that is left to ggml
+    const Repacking *(*repacking)(ggml_type);       // null for most types
 };
+
+bool plan_matmul(Plan &plan, const ggml_tensor *node, const Kernels &kernels);
 
 // The instruction sets that this CPU can run, best first; null past the last.
 const char *kernel_set(int index);
@@ -18,7 +21,8 @@ const Kernels *kernels_named(const char *name); // null, which means ggml's own,
 
 void hook_cpu_backend();
 
-extern std::atomic<uint64_t> expert_matmuls; // how many our kernels have run in this process
+// Counts of what our kernels have run in this process.
+extern std::atomic<uint64_t> expert_matmuls, barriers;
 
 // While it lives, this thread loads weights for, and computes with, the given kernels.
 class UsingKernels {

@@ -1,16 +1,16 @@
 // MUL_MAT and MUL_MAT_ID. The columns that meet one matrix, such as the tokens that chose one
 // expert, form a group, and a group shares one pass over its weights.
-#include "float_product.h"
-#include "operations.h"
-#include "quantized_product.h"
-#include "types_32.h"
-#include "types_grid.h"
-#include "types_k.h"
+#include "kernels.h"
 
 #include "ggml-backend.h"
 
-namespace pyllmtp::ISA {
+#include <cstring>
+
+namespace pyllmtp {
 namespace {
+
+// Up to these sizes each thread prepares the inputs for itself, which is cheaper than a barrier.
+constexpr int64_t MAX_OWN_INPUTS = 64, MAX_OWN_VALUES = 16384;
 
 struct Group {
     const uint8_t *weights;
@@ -18,23 +18,33 @@ struct Group {
     int64_t count;
 };
 
-// Where one product keeps its lists in the shared scratch.
 struct Job {
+    const Product *product;
     const ggml_tensor *out, *weights, *in, *experts;
+    const uint8_t *data; // of the weights
+    size_t strides[4];
     size_t column_bytes;
 
     int64_t inputs() const { return in->ne[1] * in->ne[2] * in->ne[3]; }
     int64_t outputs() const { return out->ne[1] * out->ne[2] * out->ne[3]; }
     int64_t matrices() const { return weights->ne[2] * weights->ne[3]; }
+
+    // Its scratch holds the prepared inputs, the number of groups, the groups, and their columns.
     size_t lists() const { return GGML_PAD(inputs() * column_bytes, 64); }
     size_t bytes() const {
         return lists() + 64 + matrices() * sizeof(Group) + outputs() * sizeof(Column);
     }
-    int64_t &group_count(const Worker &w) const {
-        return *reinterpret_cast<int64_t *>(w.shared + lists());
+    int64_t &group_count(uint8_t *scratch) const {
+        return *reinterpret_cast<int64_t *>(scratch + lists());
     }
-    Group *groups(const Worker &w) const {
-        return reinterpret_cast<Group *>(w.shared + lists() + 64);
+    Group *groups(uint8_t *scratch) const {
+        return reinterpret_cast<Group *>(scratch + lists() + 64);
+    }
+
+    void prepare(int64_t input, uint8_t *scratch) const {
+        const int64_t outer = input / in->ne[1];
+        product->prepare(at<float>(in, input % in->ne[1], outer % in->ne[2], outer / in->ne[2]),
+                         in->ne[0], scratch + input * column_bytes);
     }
 
     // Calls use(matrix, input, output) for each column of the result. Matrix -1 means none.
@@ -51,125 +61,138 @@ struct Job {
                 }
     }
 
-    void list_groups(const Worker &w) const {
-        Group *all = groups(w);
+    void list_groups(uint8_t *scratch, const Worker &w) const {
+        Group *all = groups(scratch);
         std::memset(all, 0, matrices() * sizeof(Group));
         each_column([&](int64_t matrix, int64_t, float *result) {
             if (matrix >= 0)
                 all[matrix].count++;
-            else
+            else if (w.index == 0)
                 std::memset(result, 0, out->ne[0] * sizeof(float));
         });
         auto *free = reinterpret_cast<Column *>(all + matrices());
-        for (int64_t m = 0; m < matrices(); m++) {
+        for (int64_t m = 0, n = weights->ne[2]; m < matrices(); m++) {
             const int64_t count = all[m].count;
-            if (count) all[m] = {at(weights, 0, m % weights->ne[2], m / weights->ne[2]), free, 0};
+            if (count) all[m] = {data + m % n * strides[2] + m / n * strides[3], free, 0};
             free += count;
         }
         each_column([&](int64_t m, int64_t input, float *result) {
-            if (m >= 0) all[m].columns[all[m].count++] = {w.shared + input * column_bytes, result};
+            if (m >= 0) all[m].columns[all[m].count++] = {scratch + input * column_bytes, result};
         });
         int64_t used = 0;
         for (int64_t m = 0; m < matrices(); m++)
             if (all[m].count) all[used++] = all[m];
-        group_count(w) = used;
+        group_count(scratch) = used;
+    }
+
+    // A work item is a pair of bands: one in the upper half of a matrix, and one in the lower half.
+    // `begin_group` is called before this thread's first item of a group.
+    template <class Begin>
+    void multiply(uint8_t *scratch, const Worker &w, Begin begin_group) const {
+        const int64_t rows = weights->ne[1], width = weights->ne[0];
+        const size_t stride = strides[1];
+        const int64_t height = product->band_rows(width, inputs());
+        const int64_t pairs = ceil_div(rows, 2 * height), items = pairs * group_count(scratch);
+        const int64_t upper_rows = pairs * height;
+
+        struct Place {
+            const Group *group;
+            int64_t row;
+        };
+        const auto place_of = [groups = groups(scratch), pairs, height](int64_t item) {
+            return Place{groups + item / pairs, item % pairs * height};
+        };
+        const Group *begun = nullptr;
+        Range mine = w.claim(items);
+        for (Place next = place_of(mine.begin); mine;) {
+            const auto [group, upper_row] = next;
+            if (group != begun) begin_group(*(begun = group));
+            // The next item is claimed before this one runs, to know what to prefetch.
+            if (++mine.begin == mine.end) mine = w.claim(items);
+            if (mine) next = place_of(mine.begin);
+            Prefetcher ahead{next.group->weights + next.row * stride, upper_rows * stride};
+            for (int64_t row = upper_row; row < rows; row += upper_rows) {
+                product->multiply({group->weights + row * stride, ahead, stride, row,
+                                   at_most(height, rows - row), width, group->columns,
+                                   group->count},
+                                  w);
+                ahead.first += height * stride / 2;
+            }
+        }
     }
 };
 
-template <class Product> void prepare(const Job &job, const Worker &w) {
-    if (w.index == 0) job.list_groups(w);
-    const ggml_tensor *in = job.in;
-    const Range mine = w.share(job.inputs());
-    for (int64_t i = mine.begin; i < mine.end; i++) {
-        const int64_t outer = i / in->ne[1];
-        Product::prepare(at<float>(in, i % in->ne[1], outer % in->ne[2], outer / in->ne[2]),
-                         in->ne[0], w.shared + i * job.column_bytes);
-    }
-}
-
-// A work item is a pair of bands: one in the upper half of a matrix, and one in the lower half.
-template <class Product> void multiply(const Job &job, const Worker &w) {
-    const int64_t rows = job.weights->ne[1], width = job.weights->ne[0];
-    const size_t stride = job.weights->nb[1];
-    const int64_t height = Product::band_rows(width, job.inputs());
-    const int64_t pairs = ceil_div(rows, 2 * height), items = pairs * job.group_count(w);
-    const int64_t upper_rows = pairs * height;
-
-    struct Place {
-        const Group *group;
-        int64_t row;
-    };
-    const auto place_of = [groups = job.groups(w), pairs, height](int64_t item) {
-        return Place{groups + item / pairs, item % pairs * height};
-    };
-    Range mine = w.claim(items);
-    for (Place next = place_of(mine.begin); mine;) {
-        const auto [group, upper_row] = next;
-        // The next item is claimed before this one runs, to know what to prefetch.
-        if (++mine.begin == mine.end) mine = w.claim(items);
-        if (mine) next = place_of(mine.begin);
-        Prefetcher ahead{next.group->weights + next.row * stride, upper_rows * stride};
-        for (int64_t row = upper_row; row < rows; row += upper_rows) {
-            Product::multiply({group->weights + row * stride, ahead, stride, row,
-                               at_most(height, rows - row), width, group->columns, group->count},
-                              w);
-            ahead.first += height * stride / 2;
-        }
-    }
-}
-
-template <class Product> void add_steps(Plan &plan, const ggml_tensor *node) {
-    const Job job{node, node->src[0], node->src[1],
-                  node->op == GGML_OP_MUL_MAT_ID ? node->src[2] : nullptr,
-                  Product::column_bytes(node->src[0]->ne[0])};
+void plan_with_shared_inputs(Plan &plan, const Job &job) {
     plan.reserve_shared(job.bytes());
-    plan.add([job](const Worker &w) { prepare<Product>(job, w); });
-    plan.add([job](const Worker &w) { multiply<Product>(job, w); });
+    plan.add([job](const Worker &w) {
+        if (w.index == 0) job.list_groups(w.shared, w);
+        const Range mine = w.share(job.inputs());
+        for (int64_t i = mine.begin; i < mine.end; i++) job.prepare(i, w.shared);
+    });
+    plan.add([job](const Worker &w) { job.multiply(w.shared, w, [](const Group &) {}); });
 }
 
-using Planner = void (*)(Plan &, const ggml_tensor *);
+// Matmuls that follow each other with the same input, such as gate and up, get the same number.
+uint64_t number_of_input(const Plan &plan, const Job &job) {
+    static std::atomic<uint64_t> newest{0};
+    thread_local struct {
+        uint64_t plan, number;
+        const ggml_tensor *in;
+        const Product *product;
+    } last;
+    if (last.plan != plan.number || last.in != job.in || last.product != job.product)
+        last = {plan.number, ++newest, job.in, job.product};
+    return last.number;
+}
 
-Planner planner_for(ggml_type type) {
-    switch (type) { // clang-format off
-    case GGML_TYPE_Q8_0:    return add_steps<QuantizedProduct<Q8_0>>;
-    case GGML_TYPE_Q5_0:    return add_steps<QuantizedProduct<Q5_0>>;
-    case GGML_TYPE_Q5_1:    return add_steps<QuantizedProduct<Q5_1>>;
-    case GGML_TYPE_Q4_0:    return add_steps<QuantizedProduct<Q4_0>>;
-    case GGML_TYPE_Q4_1:    return add_steps<QuantizedProduct<Q4_1>>;
-    case GGML_TYPE_IQ4_NL:  return add_steps<QuantizedProduct<IQ4_NL>>;
-    case GGML_TYPE_MXFP4:   return add_steps<QuantizedProduct<MXFP4>>;
-    case GGML_TYPE_Q6_K:    return add_steps<QuantizedProduct<Q6_K>>;
-    case GGML_TYPE_Q5_K:    return add_steps<QuantizedProduct<Q5_K>>;
-    case GGML_TYPE_Q4_K:    return add_steps<QuantizedProduct<Q4_K>>;
-    case GGML_TYPE_Q3_K:    return add_steps<QuantizedProduct<Q3_K>>;
-    case GGML_TYPE_Q2_K:    return add_steps<QuantizedProduct<Q2_K>>;
-    case GGML_TYPE_IQ4_XS:  return add_steps<QuantizedProduct<IQ4_XS>>;
-    case GGML_TYPE_IQ3_S:   return add_steps<QuantizedProduct<IQ3_S>>;
-    case GGML_TYPE_IQ3_XXS: return add_steps<QuantizedProduct<IQ3_XXS>>;
-    case GGML_TYPE_IQ2_S:   return add_steps<QuantizedProduct<IQ2_S>>;
-    case GGML_TYPE_IQ2_XS:  return add_steps<QuantizedProduct<IQ2_XS>>;
-    case GGML_TYPE_IQ2_XXS: return add_steps<QuantizedProduct<IQ2_XXS>>;
-    case GGML_TYPE_F32:     return add_steps<FloatProduct<float>>;
-    case GGML_TYPE_F16:     return add_steps<FloatProduct<ggml_fp16_t>>;
-    case GGML_TYPE_BF16:    return add_steps<FloatProduct<ggml_bf16_t>>;
-    default:                return nullptr;
-    } // clang-format on
+// A thread prepares only the inputs that its groups need, and keeps them for the next matmul.
+void plan_with_own_inputs(Plan &plan, const Job &job) {
+    const auto work = [job, number = number_of_input(plan, job)](const Worker &w) {
+        thread_local struct {
+            Buffer buffer;
+            uint64_t number, prepared; // a bit for each input
+        } of_thread;
+        auto &own = of_thread;
+        if (own.number != number) own.number = number, own.prepared = 0;
+        own.buffer.reserve(job.bytes());
+        uint8_t *scratch = own.buffer.data();
+        job.list_groups(scratch, w);
+        job.multiply(scratch, w, [&](const Group &group) {
+            for (int64_t c = 0; c < group.count; c++) {
+                const auto *column = static_cast<const uint8_t *>(group.columns[c].in);
+                const int64_t input = (column - scratch) / job.column_bytes;
+                if (!(own.prepared >> input & 1)) job.prepare(input, scratch);
+                own.prepared |= uint64_t(1) << input;
+            }
+        });
+    };
+    plan.add(work, {job.out, {job.weights, job.in, job.experts}});
 }
 
 } // namespace
 
-bool multiplies(ggml_type type) { return planner_for(type) != nullptr; }
-
-bool plan_matmul(Plan &plan, const ggml_tensor *node) {
+bool plan_matmul(Plan &plan, const ggml_tensor *node, const Kernels &kernels) {
     const ggml_tensor *weights = node->src[0], *in = node->src[1];
-    const Planner planner = planner_for(weights->type);
-    const bool hadamard = node->op == GGML_OP_MUL_MAT && node->op_params[1] != GGML_HINT_NONE;
-    const bool repacked = weights->buffer && !ggml_backend_buffer_is_host(weights->buffer);
-    if (!planner || hadamard || repacked || weights->nb[0] != ggml_type_size(weights->type) ||
-        in->type != GGML_TYPE_F32 || in->nb[0] != sizeof(float) || node->type != GGML_TYPE_F32)
+    const ggml_tensor *experts = node->op == GGML_OP_MUL_MAT_ID ? node->src[2] : nullptr;
+    const Product *product = kernels.product(weights->type);
+    const bool hadamard = !experts && node->op_params[1] != GGML_HINT_NONE;
+    const bool in_ggmls_layout = weights->buffer && !ggml_backend_buffer_is_host(weights->buffer);
+    if (!product || hadamard || in_ggmls_layout ||
+        weights->nb[0] != ggml_type_size(weights->type) || in->type != GGML_TYPE_F32 ||
+        in->nb[0] != sizeof(float) || node->type != GGML_TYPE_F32)
         return false;
-    planner(plan, node);
+
+    Job job{product, node, weights, in, experts, at(weights), {}, product->column_bytes(in->ne[0])};
+    std::memcpy(job.strides, weights->nb, sizeof job.strides);
+    if (const auto *repacked = static_cast<const Repacked *>(experts ? weights->extra : nullptr)) {
+        job.product = repacked->form->product, job.data = repacked->data;
+        for (size_t &stride : job.strides)
+            stride = stride / weights->nb[0] * repacked->form->block_bytes;
+    }
+    const int64_t tokens = experts ? in->ne[2] : job.inputs();
+    const bool is_small = job.inputs() <= MAX_OWN_INPUTS && tokens * in->ne[0] <= MAX_OWN_VALUES;
+    (is_small ? plan_with_own_inputs : plan_with_shared_inputs)(plan, job);
     return true;
 }
 
-} // namespace pyllmtp::ISA
+} // namespace pyllmtp

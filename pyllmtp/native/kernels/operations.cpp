@@ -6,9 +6,6 @@ namespace pyllmtp::ISA {
 
 static bool plan_node(Plan &plan, const ggml_tensor *node) {
     switch (node->op) {
-    case GGML_OP_MUL_MAT:
-    case GGML_OP_MUL_MAT_ID:
-        return plan_matmul(plan, node);
     case GGML_OP_FLASH_ATTN_EXT:
         return plan_attention(plan, node);
     case GGML_OP_GATED_DELTA_NET:
@@ -24,6 +21,6 @@ static bool plan_node(Plan &plan, const ggml_tensor *node) {
     }
 }
 
-extern const Kernels kernels{plan_node, multiplies};
+extern const Kernels kernels{plan_node, product, repacking};
 
 } // namespace pyllmtp::ISA

@@ -1,29 +1,32 @@
 #include "plan.h"
 
+#include "barriers.h"
 #include "ggml-impl.h"
+#include "node-flags.h"
 
 #include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <deque>
+#include <new>
 #include <utility>
 #include <vector>
 
 namespace pyllmtp {
 
-class Buffer {
-  public:
-    uint8_t *data() { return reinterpret_cast<uint8_t *>(lines.data()); }
-    void reserve(size_t bytes) {
-        if (bytes > lines.size() * sizeof(Line)) lines.resize(ceil_div(bytes, sizeof(Line)));
-    }
+constexpr std::align_val_t CACHE_LINE{64};
 
-  private:
-    struct alignas(64) Line {
-        uint8_t bytes[64];
-    };
-    std::vector<Line> lines;
-};
+Buffer::~Buffer() { operator delete(start, CACHE_LINE); }
+
+void Buffer::reserve(size_t bytes) {
+    if (bytes <= size) return;
+    auto *larger = static_cast<uint8_t *>(operator new(bytes, CACHE_LINE));
+    std::copy_n(start, size, larger);
+    operator delete(std::exchange(start, larger), CACHE_LINE);
+    size = bytes;
+}
+
+bool is_small(const ggml_tensor *tensor) { return ggml_nelements(tensor) <= 8192; }
 
 struct Step {
     ggml_tensor node;
@@ -39,7 +42,11 @@ namespace {
 thread_local struct {
     std::deque<Step> steps;
     size_t used;
+    std::vector<std::pair<ggml_tensor *, Access>> entries;
     std::vector<ggml_tensor *> nodes;
+    std::vector<ggml_tensor> copies; // of ggml's nodes, where we change their flags
+    StepsSinceBarrier since_barrier;
+    uint64_t plans;
     std::vector<std::pair<const ggml_tensor *, ggml_tensor *>> substitutes;
     Buffer shared;
     ggml_cgraph graph;
@@ -79,9 +86,9 @@ uint8_t *Worker::scratch(size_t bytes) const {
     return buffer.data();
 }
 
-Plan::Plan(ggml_cgraph *graph) : graph(graph) {
+Plan::Plan(ggml_cgraph *graph) : number(++store.plans), graph(graph) {
     store.used = 0;
-    store.nodes.clear();
+    store.entries.clear();
     store.substitutes.clear();
 }
 
@@ -91,13 +98,13 @@ ggml_tensor *Plan::step_for(Call call, const void *closure, size_t bytes) {
         Step &fresh = s.steps.emplace_back();
         fresh.node = {};
         fresh.node.op = GGML_OP_CUSTOM;
-        fresh.node.flags = GGML_TENSOR_FLAG_COMPUTE;
         std::fill_n(fresh.node.ne, GGML_MAX_DIMS, 1);
         const ggml_custom_op_params params{run_step, GGML_N_TASKS_MAX, &fresh};
         std::memcpy(fresh.node.op_params, &params, sizeof params);
         fresh.shared = &s.shared;
     }
     Step &step = s.steps[s.used++];
+    step.node.flags = GGML_TENSOR_FLAG_COMPUTE;
     step.call = call;
     step.claimed.store(0, std::memory_order_relaxed);
     std::memcpy(step.closure, closure, bytes);
@@ -108,14 +115,19 @@ void Plan::substitute(const ggml_tensor *node, ggml_tensor *step) {
     store.substitutes.emplace_back(node, step);
 }
 
-void Plan::keep(ggml_tensor *node) { store.nodes.push_back(node); }
+void Plan::append(ggml_tensor *node, const Access &access) {
+    store.entries.emplace_back(node, access);
+}
+
+void Plan::keep(ggml_tensor *node) { append(node, access_of(node)); }
 
 void Plan::drop(const ggml_tensor *node) {
-    auto &nodes = store.nodes;
-    const auto recent = nodes.end() - std::min<size_t>(nodes.size(), 2 * LOOKAHEAD);
-    const auto kept = std::find(recent, nodes.end(), node);
-    if (kept != nodes.end())
-        nodes.erase(kept);
+    auto &entries = store.entries;
+    const auto recent = entries.end() - std::min<size_t>(entries.size(), 2 * LOOKAHEAD);
+    const auto kept =
+        std::find_if(recent, entries.end(), [node](const auto &e) { return e.first == node; });
+    if (kept != entries.end())
+        entries.erase(kept);
     else
         substitute(node, nullptr);
 }
@@ -151,12 +163,26 @@ ggml_tensor *Plan::next() {
     return nullptr;
 }
 
-const ggml_tensor *Plan::peek() const {
-    return cursor < graph->n_nodes && has_work(graph->nodes[cursor]) ? graph->nodes[cursor]
-                                                                     : nullptr;
+const ggml_tensor *Plan::peek(int skip) const {
+    for (int i = cursor; i < graph->n_nodes; i++)
+        if (has_work(graph->nodes[i]) && !skip--) return graph->nodes[i];
+    return nullptr;
 }
 
 ggml_cgraph *Plan::finish() {
+    auto &s = store;
+    s.nodes.clear(), s.copies.clear(), s.copies.reserve(s.entries.size());
+    s.since_barrier.add({});
+    for (auto [node, access] : s.entries) {
+        if (s.since_barrier.add(access))
+            barriers++;
+        else
+            s.nodes.back()->flags |= PYLLMTP_NODE_NO_BARRIER;
+        if (node == access.writes)
+            node = &s.copies.emplace_back(*node); // llama.cpp reuses its graph
+        if (access.on_one_thread) node->flags |= PYLLMTP_NODE_ON_ONE_THREAD;
+        s.nodes.push_back(node);
+    }
     store.graph = *graph;
     store.graph.nodes = store.nodes.data();
     store.graph.n_nodes = static_cast<int>(store.nodes.size());

@@ -1,5 +1,6 @@
 // A plan is the list of steps that ggml's threads run in place of a graph: some of the graph's own
-// nodes, and closures of ours. All threads enter each step, and wait for each other after it.
+// nodes, and closures of ours. All threads enter each step, and wait for each other after it,
+// except where barriers.h finds that they need not.
 #pragma once
 
 #include "ggml.h"
@@ -8,12 +9,39 @@
 #include <cstdint>
 #include <type_traits>
 
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
+
 namespace pyllmtp {
 
 struct Range {
     int64_t begin, end;
     explicit operator bool() const { return begin < end; }
 };
+
+// Memory that starts on a cache line. It keeps its contents as it grows.
+class Buffer {
+  public:
+    Buffer() = default;
+    Buffer(const Buffer &) = delete;
+    ~Buffer();
+    uint8_t *data() const { return start; }
+    void reserve(size_t bytes);
+
+  private:
+    uint8_t *start = nullptr;
+    size_t size = 0;
+};
+
+// All the memory that a step touches. If it names none, the step gets a barrier on both sides.
+struct Access {
+    const ggml_tensor *writes = nullptr, *reads[3] = {};
+    bool on_one_thread = false;
+};
+
+// Whether one thread is through with it sooner than all threads and a barrier.
+bool is_small(const ggml_tensor *tensor);
 
 struct Step;
 
@@ -33,7 +61,9 @@ class Plan {
   public:
     explicit Plan(ggml_cgraph *graph);
 
-    template <class Work> void add(const Work &work) { keep(step_for(work)); }
+    template <class Work> void add(const Work &work, const Access &access = {}) {
+        append(step_for(work), access);
+    }
     template <class Work> void replace(const ggml_tensor *later_node, const Work &work) {
         substitute(later_node, step_for(work));
     }
@@ -45,9 +75,12 @@ class Plan {
     ggml_tensor *reader(const ggml_tensor *tensor, ggml_op op) const;
     int uses(const ggml_tensor *tensor) const;
 
-    ggml_tensor *next();             // each node of the graph that has work to do, in turn
-    const ggml_tensor *peek() const; // the node right after the current one, or null
+    ggml_tensor *next(); // each node of the graph that has work to do, in turn
+    const ggml_tensor *peek(int skip = 0) const; // one that `next` has yet to give, or null
     ggml_cgraph *finish();
+
+    const uint64_t number; // no other plan of this thread has it
+    int barriers = 0;      // once it is finished
 
     static constexpr size_t CLOSURE_BYTES = 192;
     using Call = void (*)(const void *, const Worker &);
@@ -61,6 +94,7 @@ class Plan {
         return step_for(call, &work, sizeof work);
     }
     ggml_tensor *step_for(Call call, const void *closure, size_t bytes);
+    void append(ggml_tensor *node, const Access &access);
     void substitute(const ggml_tensor *node, ggml_tensor *step);
 
     ggml_cgraph *graph;
@@ -71,6 +105,10 @@ template <class T = uint8_t>
 T *at(const ggml_tensor *t, int64_t i1 = 0, int64_t i2 = 0, int64_t i3 = 0) {
     return reinterpret_cast<T *>(static_cast<uint8_t *>(t->data) + i1 * t->nb[1] + i2 * t->nb[2] +
                                  i3 * t->nb[3]);
+}
+
+INLINE void prefetch(const uint8_t *p, size_t bytes) {
+    UNROLLED_FOR (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(p + i, 0, 2);
 }
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -2,8 +2,8 @@
 // many columns there are, which is what keeps the text the same at every draft depth.
 #pragma once
 
-#include "band.h"
 #include "dot.h"
+#include "product.h"
 
 namespace pyllmtp::ISA {
 

@@ -9,12 +9,9 @@
 #include <immintrin.h>
 #include <initializer_list>
 
-#define INLINE inline __attribute__((always_inline))
-#define INLINE_LAMBDA __attribute__((always_inline))
 // A longer loop body falls out of the CPU's micro-op cache, and runs at half the speed.
 #define IN_PAIRS_FOR _Pragma("GCC unroll 2") for
 #define NOINLINE __attribute__((noinline))
-#define UNROLLED_FOR _Pragma("GCC unroll 32") for
 
 namespace pyllmtp::ISA {
 
@@ -43,9 +40,6 @@ INLINE Floats max(Floats a, Floats b) { return SIMD(max_ps)(a, b); }
 INLINE Floats to_floats(Ints v) { return SIMD(cvtepi32_ps)(Bits(v)); }
 INLINE Floats to_floats(Words v) { return to_floats(Ints(v)); }
 INLINE Ints rounded(Floats v) { return Ints(SIMD(cvtps_epi32)(v)); }
-INLINE void prefetch(const uint8_t *p, size_t bytes) {
-    UNROLLED_FOR (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(p + i, 0, 2);
-}
 INLINE __m128i load_16_bytes(const void *p) {
     return _mm_loadu_si128(static_cast<const __m128i *>(p));
 }

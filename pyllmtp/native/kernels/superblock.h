@@ -29,6 +29,8 @@ struct Format {
     static constexpr bool has_group_scales = false;
     static constexpr int offset_vectors = 0; // 1: an offset for each 32 weights. 2: for each group
     static constexpr int group(int half, int lane) { return 2 * lane + half; }
+    // Which of its lane's 32 weights a byte of quants[vector] holds.
+    static constexpr int weight(int vector, int byte) { return 4 * vector + byte; }
     static constexpr bool slow_to_unpack = false;
     using Indices = void; // see WideIndices in types_grid.h
 };
@@ -106,9 +108,14 @@ struct Packed {
                             INLINE_LAMBDA { return _mm256_set1_epi32(read<int32_t>(r, offset)); });
     }
     INLINE Floats repeat_fp16(int offset) const {
-        return Floats(for_rows([&](int r) INLINE_LAMBDA {
-            return __m256i(_mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(r, offset))));
-        }));
+#ifdef __AVX512F__
+        const auto repeat = [&](int r) INLINE_LAMBDA {
+            return _mm256_set1_epi16(read<int16_t>(r, offset));
+        };
+        return _mm512_cvtph_ps(_mm256_blend_epi32(repeat(0), repeat(1), 0xF0));
+#else
+        return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(0, offset)));
+#endif
     }
     // Lane l gets the fp16 value at `offset + l * step`. Each load is placed so that its value is
     // already in the right position, which is cheaper than a gather or an insert.
@@ -159,6 +166,14 @@ INLINE Words swap_halves(Words v) {
 template <int A, int B, int C, int D> INLINE Words pick_words(Words first, Words second) {
     return Words(SIMD(shuffle_ps)(Floats(first), Floats(second), _MM_SHUFFLE(D, C, B, A)));
 }
+
+#ifdef __AVX512F__
+// Of the 16 words that each of two rows has, the even or the odd ones.
+INLINE Words every_other_word(Bits first_row, Bits second_row, int odd) {
+    const Ints words = Ints{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30} + odd;
+    return Words(_mm512_permutex2var_epi32(first_row, Bits(words), second_row));
+}
+#endif
 
 // Within each 16 bytes: byte i is table[indices[i]], or 0 where the index is NO_BYTE.
 constexpr uint32_t NO_BYTE = 0x80;

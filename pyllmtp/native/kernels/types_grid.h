@@ -102,38 +102,64 @@ INLINE Words with_eighth_sign(Words sevens) {
 }
 
 // The XXS types have a word for each sub-block: four times seven signs, and a 4-bit scale.
-INLINE void apply_signs_and_scale(Unpacked &out, Words packed, uint8_t zero, Floats unit) {
+INLINE Words signs_beside_scale(Words packed) {
     const Words pairs = (packed & 0x3FFF) | (packed << 2 & 0x3FFF0000);
-    apply_signs(out, with_eighth_sign(pairs + (pairs & 0x3F803F80)), zero);
-    out.scale = unit * to_floats(packed >> 27 | 1);
+    return with_eighth_sign(pairs + (pairs & 0x3F803F80));
 }
 
-// A 4-bit scale s stands for 2 * s + 1.
-INLINE Words odd_scales(Words scales) { return (scales & 15) * 2 + 1; }
+// The low nibble of a lane of `scales` is its sub-block's scale. If each group has one, the next
+// nibble is the second group's. A scale s stands for 2 * s + 1.
+template <class Type> INLINE void set_scales(Unpacked &out, Words scales, Floats d) {
+    out.scale = Type::unit == 1 ? d : d * Type::unit;
+    if constexpr (Type::has_group_scales) {
+        const Words both = byte_to_shorts(scales, [](int l) { return l % 4 * 4; });
+        out.group_scales[0] = (both << 1 & 30 * 0x10001) | 0x10001;
+        out.group_scales[1] = (both >> 3 & 30 * 0x10001) | 0x10001;
+    } else {
+        out.scale *= to_floats((scales << 1 & 30) | 1);
+    }
+}
 
+// From the looked-up magnitudes.
+template <class Type> INLINE Unpacked with_signs_and_scales(Unpacked out, Packed in) {
+    apply_signs(out, Type::signs(in), Type::zero);
+    set_scales<Type>(out, Type::scales(in), in.repeat_fp16(offsetof(typename Type::Block, d)));
+    return out;
+}
+
+// Each of these also declares the `magnitudes` in its grid, the `unit` of its scales, and how to
+// read its `signs` and `scales`. types_vbmi.h and types_repacked.h build on those.
 template <class Block, int Bytes> struct GridType : Type<Block, 256, Bytes> {
     static constexpr bool slow_to_unpack = true;
 };
 
 struct IQ3_XXS : GridType<block_iq3_xxs, 98> {
-    static constexpr int zero = 62, max_quant = 2 * zero;
+    static constexpr uint8_t magnitudes[] = {4, 12, 20, 28, 36, 44, 52, 62};
+    static constexpr int zero = 62, max_quant = 2 * zero, qs = offsetof(Block, qs);
+    static constexpr float unit = 0.25f;
+    static INLINE Words signs(Packed in) { return signs_beside_scale(in.load_32_bytes(qs + 64)); }
+    static INLINE Words scales(Packed in) { return in.load_32_bytes(qs + 64) >> 28; }
+
     static INLINE Unpacked unpack(Packed in) {
-        constexpr int qs = offsetof(Block, qs);
         Unpacked out;
         look_up_grid<8>(out, iq3xxs_grid, [&](int r, int lane, int i) INLINE_LAMBDA {
             return in.read<uint16_t>(r, qs + 8 * lane + 2 * i);
         });
-        apply_signs_and_scale(out, in.load_32_bytes(qs + 64), zero,
-                              in.repeat_fp16(offsetof(Block, d)) / 4);
-        return out;
+        return with_signs_and_scales<IQ3_XXS>(out, in);
     }
 };
 
 struct IQ3_S : GridType<block_iq3_s, 110> {
+    static constexpr uint8_t magnitudes[] = {1, 3, 5, 7, 9, 11, 13, 15};
     static constexpr int zero = 15, max_quant = 2 * zero;
-    using Indices = WideIndices<2>;
+    static constexpr float unit = 1;
+    static INLINE Words signs(Packed in) { return in.load_32_bytes(offsetof(Block, signs)); }
+    static INLINE Words scales(Packed in) {
+        return in.repeat_word(offsetof(Block, scales)) >> per_lane([](int l) { return 4 * l; });
+    }
 
     // Bit i of `qh` is the ninth bit of index i.
+    using Indices = WideIndices<2>;
     static INLINE Indices indices(Packed in) {
         Indices indices;
         UNROLLED_FOR (int v = 0; v < 2; v++) {
@@ -151,75 +177,77 @@ struct IQ3_S : GridType<block_iq3_s, 110> {
         look_up_grid<16>(out, iq3s_grid, [&](int r, int lane, int i) INLINE_LAMBDA {
             return indices.read<uint32_t>(r, 8 * lane + 2 * i);
         });
-        apply_signs(out, in.load_32_bytes(offsetof(Block, signs)), zero);
-        const Words scales =
-            in.repeat_word(offsetof(Block, scales)) >> per_lane([](int l) { return 4 * l; });
-        out.scale = in.repeat_fp16(offsetof(Block, d)) * to_floats(odd_scales(scales));
-        return out;
+        return with_signs_and_scales<IQ3_S>(out, in);
     }
 };
 
 template <class Block, int Bytes> struct IQ2 : GridType<Block, Bytes> {
-    static constexpr int zero = 43, max_quant = 2 * zero;
-    static INLINE Floats unit(Packed in) { return in.repeat_fp16(offsetof(Block, d)) / 8; }
+    static constexpr uint8_t magnitudes[] = {8, 25, 43};
+    static constexpr int zero = 43, max_quant = 2 * zero, qs = offsetof(Block, qs);
+    static constexpr float unit = 0.125f;
+};
 
-    // `scales` ends the block, with a nibble for each group.
-    static INLINE void read_group_scales(Unpacked &out, Packed in) {
+// `scales` ends the block, with a nibble for each group.
+template <class Block, int Bytes> struct IQ2WithGroupScales : IQ2<Block, Bytes> {
+    static constexpr bool has_group_scales = true;
+    static INLINE Words scales(Packed in) {
         static_assert(offsetof(Block, scales) == Bytes - 8);
-        const Words both =
-            byte_to_shorts(in.repeat_16_bytes(Bytes - 16), [](int l) { return 8 + l; });
-        out.group_scales[0] = (both << 1 & 30 * 0x10001) | 0x10001;
-        out.group_scales[1] = (both >> 3 & 30 * 0x10001) | 0x10001;
-        out.scale = unit(in);
+        return byte_to_word(in.repeat_16_bytes(Bytes - 16), [](int l) { return 8 + l; });
     }
 };
 
 // Each sub-block has a word of four indices, and a word of signs and scale.
 struct IQ2_XXS : IQ2<block_iq2_xxs, 66> {
+    template <int I> static INLINE Words words(Packed in) {
+#ifdef __AVX512F__
+        return every_other_word(in.read<Bits>(0, qs), in.read<Bits>(1, qs), I);
+#else
+        return pick_words<I, I + 2, I, I + 2>(in.load_halves(qs, qs + 32),
+                                              in.load_halves(qs + 16, qs + 48));
+#endif
+    }
+    static INLINE Words signs(Packed in) { return signs_beside_scale(words<1>(in)); }
+    static INLINE Words scales(Packed in) { return words<1>(in) >> 28; }
+
     static INLINE Unpacked unpack(Packed in) {
-        constexpr int qs = offsetof(Block, qs);
         Unpacked out;
         look_up_grid(out, iq2xxs_grid, [&](int r, int lane, int i) INLINE_LAMBDA {
             return in.rows[r][qs + 8 * lane + i];
         });
-        const Words odd_words =
-            pick_words<1, 3, 1, 3>(in.load_halves(qs, qs + 32), in.load_halves(qs + 16, qs + 48));
-        apply_signs_and_scale(out, odd_words, zero, unit(in));
-        return out;
+        return with_signs_and_scales<IQ2_XXS>(out, in);
     }
 };
 
 // Each 16 bits hold a 9-bit index and seven signs.
-struct IQ2_XS : IQ2<block_iq2_xs, 74> {
-    static constexpr bool has_group_scales = true;
+struct IQ2_XS : IQ2WithGroupScales<block_iq2_xs, 74> {
+    static INLINE Words signs(Packed in) {
+        const auto sevens = [&](int at) INLINE_LAMBDA {
+            return SIMD(srli_epi16)(Bits(in.load_halves(at, at + 32)), 9);
+        };
+        return with_eighth_sign(Words(SIMD(packus_epi16)(sevens(qs), sevens(qs + 16))));
+    }
+
     static INLINE Unpacked unpack(Packed in) {
-        constexpr int qs = offsetof(Block, qs);
         Unpacked out;
         look_up_grid(out, iq2xs_grid, [&](int r, int lane, int i) INLINE_LAMBDA {
             return in.read<uint16_t>(r, qs + 8 * lane + 2 * i) & 511;
         });
-        const auto signs = [&](int at) INLINE_LAMBDA {
-            return SIMD(srli_epi16)(Bits(in.load_halves(at, at + 32)), 9);
-        };
-        apply_signs(out, with_eighth_sign(Words(SIMD(packus_epi16)(signs(qs), signs(qs + 16)))),
-                    zero);
-        read_group_scales(out, in);
-        return out;
+        return with_signs_and_scales<IQ2_XS>(out, in);
     }
 };
 
 // `qs` holds the low bytes of 32 indices and then the signs. `qh` holds two more bits of each
 // index.
-struct IQ2_S : IQ2<block_iq2_s, 82> {
-    static constexpr bool has_group_scales = true;
-    using Indices = WideIndices<1>;
+struct IQ2_S : IQ2WithGroupScales<block_iq2_s, 82> {
+    static INLINE Words signs(Packed in) { return in.load_32_bytes(qs + 32); }
 
+    using Indices = WideIndices<1>;
     static INLINE Indices indices(Packed in) {
         const Words qh =
             byte_to_word(in.repeat_16_bytes(offsetof(Block, qh)), [](int l) { return l; });
         const Words pairs = qh | qh << 12;
         Indices indices;
-        indices.set(0, in.load_32_bytes(offsetof(Block, qs)), (pairs | pairs << 6) & 3 * EACH_BYTE);
+        indices.set(0, in.load_32_bytes(qs), (pairs | pairs << 6) & 3 * EACH_BYTE);
         return indices;
     }
 
@@ -228,9 +256,7 @@ struct IQ2_S : IQ2<block_iq2_s, 82> {
         look_up_grid(out, iq2s_grid, [&](int r, int lane, int i) INLINE_LAMBDA {
             return indices.read<uint16_t>(r, 4 * lane + i);
         });
-        apply_signs(out, in.load_32_bytes(offsetof(Block, qs) + 32), zero);
-        read_group_scales(out, in);
-        return out;
+        return with_signs_and_scales<IQ2_S>(out, in);
     }
 };
 

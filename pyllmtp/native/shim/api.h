@@ -16,13 +16,22 @@ const char *mtp_read_log(bool clear); // each line starts with its level as a di
 const char *mtp_llama_commit(void);
 const char *mtp_kernel_set(int index);
 bool mtp_kernels_multiply(const char *kernels, enum ggml_type weights);
-uint64_t mtp_kernels_expert_matmuls(void); // how many they have run in this process
+// How many of each they have run in this process.
+uint64_t mtp_kernels_expert_matmuls(void);
+uint64_t mtp_kernels_barriers(void);
+// The size of the kernels' own copy of such experts, or 0 if they need none.
+size_t mtp_repacked_bytes(const char *kernels, enum ggml_type type, size_t bytes);
+// Makes that copy, which the tensor uses from now on.
+struct mtp_repacked;
+struct mtp_repacked *mtp_repacked_new(struct ggml_tensor *experts, const char *kernels,
+                                      int threads);
+void mtp_repacked_free(struct mtp_repacked *copy);
 // Computes a tensor of a context that holds its own data, for tests of the kernels.
 bool mtp_compute(struct ggml_context *context, struct ggml_tensor *result, const char *kernels,
                  int threads);
 // Moves weights to the layout that ggml's kernels get from a model load, for benchmarks of ours.
 // Returns the buffer that now holds them, or null if ggml keeps this type as it is.
-struct ggml_backend_buffer *mtp_repack(struct ggml_tensor *weights);
+struct ggml_backend_buffer *mtp_repack_for_ggml(struct ggml_tensor *weights);
 
 // The first error that a device gave this thread, or null: its name, a tab, and the message.
 // Results from devices are valid only if this is null after the wait for them.
@@ -46,6 +55,7 @@ struct mtp_model;
 struct mtp_model *mtp_model_load(const char *path, struct llama_model_params params,
                                  const char *kernels, int threads, struct mtp_model *beside);
 bool mtp_model_load_adapter(struct mtp_model *model, const char *path);
+bool mtp_model_repack(struct mtp_model *model, const char *experts, int threads); // by name
 void mtp_model_free(struct mtp_model *model);
 struct llama_model *mtp_model_llama(struct mtp_model *model);
 bool mtp_vocabularies_agree(struct mtp_model *model, struct mtp_model *draft_model);

@@ -3,12 +3,13 @@
 
 #include "api.h"
 #include "device_errors.h"
-#include "kernels/kernels.h"
+#include "kernels/repacking.h"
 #include "variants.h"
 
 #include "ggml-cpu.h"
 #include "llama-cpp.h"
 
+#include <deque>
 #include <exception>
 #include <memory>
 #include <stdexcept>
@@ -23,6 +24,7 @@ struct mtp_model {
     std::shared_ptr<pyllmtp::ChosenVariants> variants; // shared with the drafters, like the pool
     llama_model_ptr llama;
     std::vector<llama_adapter_lora *> adapters; // the model frees them
+    std::deque<pyllmtp::RepackedCopy> repacked;
 
     const llama_vocab *vocab() const { return llama_model_get_vocab(llama.get()); }
 };

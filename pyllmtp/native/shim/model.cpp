@@ -4,6 +4,7 @@
 #include "speculative.h"
 
 #include "common.h"
+#include "llama-model.h"
 
 using namespace pyllmtp;
 
@@ -34,6 +35,17 @@ bool mtp_model_load_adapter(mtp_model *model, const char *path) {
     return guarded([&] {
         const UsingKernelsOf scope(*model);
         model->adapters.push_back(require(llama_adapter_lora_init(model->llama.get(), path), ""));
+        return true;
+    });
+}
+
+bool mtp_model_repack(mtp_model *model, const char *experts, int threads) {
+    return guarded([&] {
+        auto *tensor =
+            const_cast<ggml_tensor *>(require(model->llama->get_tensor(experts), experts));
+        // Any other buffer has a layout of ggml's, or is not on the host.
+        if (ggml_backend_buffer_is_host(tensor->buffer))
+            model->repacked.emplace_back(tensor, *require(model->kernels, "no kernels"), threads);
         return true;
     });
 }

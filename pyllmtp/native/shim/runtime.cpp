@@ -2,13 +2,11 @@
 #include "internal.h"
 
 #include "build-info.h"
-#include "ggml-cpp.h"
 #include "log.h"
 #include "mtmd-helper.h"
 
 #include <cstdio>
 #include <mutex>
-#include <string_view>
 
 namespace pyllmtp {
 
@@ -78,45 +76,3 @@ const char *mtp_read_log(bool clear) {
 }
 
 const char *mtp_llama_commit() { return llama_commit(); }
-const char *mtp_kernel_set(int index) { return kernel_set(index); }
-
-bool mtp_kernels_multiply(const char *kernels, ggml_type weights) {
-    const Kernels *set = kernels_named(kernels);
-    return set && set->multiplies(weights);
-}
-
-uint64_t mtp_kernels_expert_matmuls() { return expert_matmuls; }
-
-bool mtp_compute(ggml_context *context, ggml_tensor *result, const char *kernels, int threads) {
-    return guarded([&] {
-        const ggml_backend_ptr backend(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, ""));
-        reinterpret_cast<ggml_backend_set_n_threads_t>(cpu_function("ggml_backend_set_n_threads"))(
-            backend.get(), threads);
-        ggml_cgraph *graph = ggml_new_graph(context);
-        ggml_build_forward_expand(graph, result);
-        const UsingKernels scope(kernels_named(kernels));
-        return ggml_backend_graph_compute(backend.get(), graph) == GGML_STATUS_SUCCESS;
-    });
-}
-
-ggml_backend_buffer *mtp_repack(ggml_tensor *weights) {
-    return guarded([&]() -> ggml_backend_buffer * {
-        const auto layouts = reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(
-            cpu_function("ggml_backend_dev_get_extra_bufts"));
-        for (auto *type = layouts(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)); *type;
-             type++) {
-            if (std::string_view(ggml_backend_buft_name(*type)) != "CPU_REPACK") continue;
-            ggml_tensor moved = *weights;
-            moved.data = nullptr;
-            ggml_backend_buffer_ptr buffer(require(
-                ggml_backend_buft_alloc_buffer(*type, ggml_nbytes(weights)), "out of memory"));
-            ggml_backend_tensor_alloc(buffer.get(), &moved,
-                                      ggml_backend_buffer_get_base(buffer.get()));
-            if (!moved.extra) break;
-            ggml_backend_tensor_set(&moved, weights->data, 0, ggml_nbytes(weights));
-            *weights = moved;
-            return buffer.release();
-        }
-        return nullptr;
-    });
-}
