@@ -17,7 +17,7 @@ from pyllmtp.llama.native import TYPES, check, ffi, lib, repacked_bytes
 _UPLOAD_BYTES = 32 << 20
 _MATRIX_BYTES = 256 << 20  # more than a CPU's caches hold
 _ROW_VALUES = 2048
-_N_TURNS = 4
+_N_TURNS = 8  # the threads of a first turn may share a core
 
 
 def upload_speeds(device: Device) -> tuple[float, float]:

@@ -14,6 +14,12 @@ def _no_expert_cache_by_chance():
 
 
 @pytest.fixture(autouse=True)
+def _huge_pages_for_the_peers(monkeypatch):
+    """We ask for them. The peers do not, but get them on a system that gives them to all."""
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+
+
+@pytest.fixture(autouse=True)
 def report(request, benchmark):
     yield
     _REPORTS.append((request.node.name, benchmark.extra_info))

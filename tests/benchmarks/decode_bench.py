@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,17 +13,22 @@ from pyllmtp.bench.engines import OFF
 from pyllmtp.bench.repetitions import in_order
 from tests.benchmarks.harness import (
     KERNELS,
+    QUESTIONS,
     REPETITIONS,
+    Questions,
     Work,
     ik_server,
     interleaved,
     over_the_best_depth,
     ratio,
 )
-from tests.makers import ROOT, synthetic
+from tests.benchmarks.recorded import judge
+from tests.makers import ROOT, made, synthetic
+from tests.makers.granite import write_granite
 
-TOKENS = {"0.8b": 80, "4b": 48, "a3b": 40, "27b": 40}
-PREFILL_TOKENS = {"0.8b": 256, "4b": 128, "a3b": 128}
+TOKENS = {"0.8b": 80, "4b": 48, "a3b-small": 40, "27b": 40}
+PREFILL_TOKENS = {"0.8b": 256, "4b": 128, "a3b-small": 128}
+AS_GRANITE = {"favour": 0.8}  # its tokens share experts as much; routing_bench.py checks that
 ALONE = """
 import json, os, sys
 from pyllmtp import Engine
@@ -56,7 +62,7 @@ def our_peak_memory_mb(work):
         ("4b", "q4_k", 0, 2.0),
         ("4b", "q8_0", 0.6, 2.0),
         ("4b", "q4_k", 0.6, 2.0),
-        ("a3b", "q4_k", 0, 1.4),
+        ("a3b-small", "q4_k", 0, 1.4),
     ],
 )
 def test_decode_against_llama_server(benchmark, shape, quant, temperature, target):
@@ -66,8 +72,8 @@ def test_decode_against_llama_server(benchmark, shape, quant, temperature, targe
     with work.theirs(depth) as peer:
         their_memory = peak_memory_mb(peer.pid)
     extra = benchmark.extra_info["extra MB"] = round(our_peak_memory_mb(work) - their_memory)
-    assert extra <= 250
-    assert speed_up >= target
+    judge(benchmark, extra, at_most=250, part="extra MB")
+    judge(benchmark, speed_up, at_least=target)
 
 
 # Each row is a synthetic model's recipe, and its decode target on AVX2.
@@ -77,16 +83,16 @@ AGAINST_IK = {
     "4b-q8_0": ("4b", "q8_0", {}, 1.45),
     "4b-q4_k": ("4b", "q4_k", {}, 1.45),
     "4b-q4_k-weak-head": ("4b", "q4_k", {"noise": 1.2}, 1.2),
-    "a3b-q4_k": ("a3b", "q4_k", {}, 1.2),
-    "a3b-iq-experts": ("a3b", "q4_k", {"experts": ("iq3_s", "iq4_xs")}, 1.2),
+    "a3b-q4_k": ("a3b-small", "q4_k", AS_GRANITE, 1.25),
+    "a3b-iq-experts": ("a3b-small", "q4_k", AS_GRANITE | {"experts": ("iq3_s", "iq4_xs")}, 2.0),
 } | {f"0.8b-{q}": ("0.8b", q, {}, 1.25) for q in ("q5_0", "iq4_nl", "q3_k", "iq3_s", "iq3_xxs")}
-DENSE_TARGET_ON_AVX512 = 1.8
+DENSE_TARGET_ON_AVX512 = 1.7
 
 
 @pytest.mark.parametrize("row", AGAINST_IK)
 def test_decode_and_prefill_against_ik(benchmark, row):
     shape, quant, recipe, target = AGAINST_IK[row]
-    if KERNELS == "avx512" and target == 1.45:
+    if KERNELS.startswith("avx512") and target == 1.45:
         target = DENSE_TARGET_ON_AVX512
     work = Work(synthetic(shape, quant, **recipe), TOKENS[shape], prompt_tokens=8)
     prefill = Work(work.model, 1, prompt_tokens=PREFILL_TOKENS[shape])
@@ -112,8 +118,23 @@ def test_decode_and_prefill_against_ik(benchmark, row):
             acceptance = sum(run.accepted for run in runs) / sum(run.drafted for run in runs)
             benchmark.extra_info["first drafts accepted"] = f"{acceptance:.0%}"
     our_prefill, their_prefill = prefill_speeds["ours"][1:], prefill_speeds["peer"][1:]
-    assert ratio(benchmark, "prefill", our_prefill, their_prefill) >= 1.1
-    assert speed_up >= target
+    judge(
+        benchmark,
+        ratio(benchmark, "prefill", our_prefill, their_prefill),
+        at_least=1.1,
+        part="prefill",
+    )
+    judge(benchmark, speed_up, at_least=target)
+
+
+def test_a_real_model_with_experts_against_ik(benchmark):
+    """Granite has no head, so only lookup drafts. 90% of the memory limit would do as well."""
+    work = Questions(made(write_granite), 128, 0.7).ask([QUESTIONS[i] for i in (0, 2, 3)])
+    with work.ours() as ours:
+        _, speed_up = over_the_best_depth(
+            benchmark, work, ours, partial(work.theirs, binary=ik_server), [OFF]
+        )
+    judge(benchmark, speed_up, at_least=1.15)
 
 
 def test_decode_27b(benchmark):

@@ -18,6 +18,7 @@ from pyllmtp.bench.repetitions import in_order
 from pyllmtp.decode import engine_loop, scheduler
 from pyllmtp.load import assembly, cost_files
 from tests.benchmarks.harness import REPETITIONS, Work, ratio
+from tests.benchmarks.recorded import judge
 from tests.makers import synthetic
 
 DEPTHS = {"adaptive": {}} | {f"depth {n}": {"n_max": n, "adaptive": False} for n in range(5)}
@@ -80,7 +81,7 @@ def test_adaptive_against_fixed_depths(benchmark, shape, quant, temperature, tok
     with ExitStack() as stack:
         engines = {name: stack.enter_context(work.ours()) for name in DEPTHS}
         run = partial(speeds_of_one_answer, work, engines)
-        assert over_the_best_fixed_depth(benchmark, run) >= 0.98
+        judge(benchmark, over_the_best_fixed_depth(benchmark, run), at_least=0.98, tolerance=1.05)
 
 
 @pytest.mark.parametrize(("shape", "quant"), [("0.8b", "q8_0"), ("4b", "q4_k")])

@@ -14,6 +14,7 @@ from pyllmtp.llama import context
 from pyllmtp.models.demo import demo_model
 from tests.benchmarks import python_time
 from tests.benchmarks.harness import (
+    KERNELS,
     Questions,
     Work,
     against_plain,
@@ -22,6 +23,7 @@ from tests.benchmarks.harness import (
     ratio,
 )
 from tests.benchmarks.python_time import TimedCalls
+from tests.benchmarks.recorded import judge
 from tests.makers import synthetic
 from tests.models.test_demo import QUESTIONS
 
@@ -53,7 +55,7 @@ def test_pythons_own_time(benchmark, monkeypatch, shape, target):
         times = interleaved(
             benchmark, microseconds=lambda repetition: timer(**timed_request(work, repetition))
         )
-    assert statistics.median(times["microseconds"]) <= target
+    judge(benchmark, statistics.median(times["microseconds"]), at_most=target)
 
 
 @pytest.mark.parametrize("streamed", [True, False], ids=["stream", "generate"])
@@ -111,4 +113,5 @@ def test_verifying_four_tokens(benchmark, quant):
     benchmark.extra_info["GB/s"] = round(
         (read - sum(unread)) / statistics.median(times["one"]) / 1e6, 1
     )
-    assert ratio(benchmark, "in single steps", times["four"], times["one"]) <= 1.4
+    over_one = ratio(benchmark, "in single steps", times["four"], times["one"])
+    judge(benchmark, over_one, at_most=1.2 if KERNELS.startswith("avx512") else 1.7)

@@ -1,13 +1,14 @@
 """What the benchmarks share: a workload, and timing our defaults and a peer in alternation."""
 
+import functools
 import itertools
 import os
 import random
 import statistics
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 
 import psutil
 import pytest
@@ -17,7 +18,9 @@ from pyllmtp.bench.engines import ADAPTIVE, OFF, Ours, Theirs, warm_up
 from pyllmtp.bench.repetitions import Spread, in_order
 from pyllmtp.llama.model import choose_kernels
 from pyllmtp.models.demo import converted
+from pyllmtp.models.file import ModelFile
 from pyllmtp.system.storage import cache_folder
+from tests.benchmarks.memory_limit import bytes_a_second
 from tests.conftest import user
 from tests.peer import llama_server
 
@@ -58,6 +61,16 @@ class Work:
     prompt_tokens: int = 32
     request: dict = field(default_factory=lambda: {"ignore_eos": True})
     more_options: dict = field(default_factory=dict)
+
+    @functools.cached_property
+    def bytes_per_token(self):
+        """Without a head's."""
+        file = ModelFile.read(self.model)
+        heads = tuple(f"blk.{layer}." for layer in file.head_layers)
+        trunk = {
+            name: size for name, size in file.tensor_bytes.items() if not name.startswith(heads)
+        }
+        return replace(file, tensor_bytes=trunk).bytes_read_per_token
 
     def prompt(self, repetition):
         return random.Random(repetition).choices(range(1000, 30_000), k=self.prompt_tokens)
@@ -163,17 +176,20 @@ def major_page_faults(engines):
 
 
 def decode_speeds_from_memory(work, engines, repetition):
-    """Each engine's speed on one prompt, with no weights read from disk.
+    """Each engine's speed on one prompt, with no weights read from disk, and the memory's limit.
+
+    That is the speed of a plain read of each token's weights, which only drafts can exceed.
 
     When the copies of a model nearly fill the memory, the system evicts those that are mapped. A
     run then times the disk, so all engines run again, on a prompt that none of them has seen.
     """
     for prompt in range(repetition, repetition + 400, 100):
-        before = major_page_faults(engines.values())
+        sleep(0.3)  # an engine's threads spin for a while after its last pass
+        before, read = major_page_faults(engines.values()), bytes_a_second(THREADS, n_reads=3)
         names = in_order(engines, repetition)
         speeds = {name: work.run(engines[name], prompt).decode_tps for name in names}
         if major_page_faults(engines.values()) - before <= MAX_PAGE_FAULTS:
-            return speeds
+            return speeds | {"limit": read / work.bytes_per_token}
     pytest.fail(f"{len(engines)} copies of this model do not fit in memory")
 
 
@@ -185,7 +201,7 @@ def over_the_best_depth(benchmark, work, ours, start_peer, depths=DEPTHS[:4]):
     size = work.model.stat().st_size
     at_once = max(1, int((0.9 * psutil.virtual_memory().total - size) // (size + 2**30)))
     groups = [depths[i : i + at_once] for i in range(0, len(depths), at_once)]
-    spreads, our_speeds = {}, []
+    spreads, our_speeds, limits = {}, [], []
 
     def run_all_groups():
         for first, group in zip(itertools.count(1, REPETITIONS), groups, strict=False):
@@ -196,12 +212,13 @@ def over_the_best_depth(benchmark, work, ours, start_peer, depths=DEPTHS[:4]):
                 work.run(ours, 1000 + first)
                 repetitions = range(first, first + REPETITIONS)
                 runs = [decode_speeds_from_memory(work, engines, r) for r in repetitions]
-            speeds = {name: [run[name] for run in runs] for name in engines}
+            speeds = {name: [run[name] for run in runs] for name in runs[0]}
             spreads.update({d: Spread.of_ratios(speeds["ours"], speeds[d]) for d in group})
-            our_speeds.extend(speeds["ours"])
+            our_speeds.extend(speeds["ours"]), limits.extend(speeds["limit"])
 
     benchmark.pedantic(run_all_groups, rounds=1)
     benchmark.extra_info |= {f"over depth {d}": format(spread) for d, spread in spreads.items()}
     benchmark.extra_info["our tokens a second"] = round(statistics.median(our_speeds), 1)
+    ratio(benchmark, "of the memory limit", our_speeds, limits)
     best = min(spreads, key=lambda depth: spreads[depth].median)
     return best, spreads[best].median

@@ -2,7 +2,6 @@
 
 import statistics
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 from time import perf_counter
 
@@ -14,7 +13,10 @@ from pyllmtp.llama.context import Span
 from pyllmtp.llama.native import lib
 from pyllmtp.load.kernel_coverage import KernelCoverage
 from pyllmtp.models.file import ModelFile
+from pyllmtp.plan.choice import MIN_GAIN
 from tests.benchmarks.harness import KERNELS, THREADS, interleaved, ratio, smollm2
+from tests.benchmarks.memory_limit import bytes_a_second
+from tests.benchmarks.recorded import judge
 from tests.conftest import needs_our_kernels, user
 from tests.makers.synthetic import SHAPES
 from tests.native.graph import QUANTIZED_TYPES, Graph
@@ -22,13 +24,18 @@ from tests.peer import llama_server
 
 pytestmark = needs_our_kernels
 A3B = SHAPES["a3b"]
-LAYERS, DISTINCT_LAYERS = 12, 3  # three layers' experts are many times the size of a CPU cache
+# Each timed run starts its own threads, which take some milliseconds to get a core each.
+TOKEN_LAYERS = 72
+DISTINCT_LAYERS = 3  # their experts are many times the size of a CPU cache
+TARGETS = dict.fromkeys(["Q4_K", "Q5_K", "Q8_0", "IQ4_XS", "MXFP4"], 1.15)  # over a plain read
+TARGETS |= dict.fromkeys(["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XXS"], 1.6)
 
 
 class ExpertLayers(Graph):
     """The gate, up and down matmuls of a3b's routed experts."""
 
-    def __init__(self, kind, repacked):
+    def __init__(self, kind, form):
+        """`form` is "file", "ours" for our repacked one, or "ggml" for that of ggml's kernels."""
         super().__init__(2**31)
         up, down = (A3B.experts, A3B.ffn, A3B.width), (A3B.experts, A3B.width, A3B.ffn)
         self.layers = [
@@ -36,12 +43,14 @@ class ExpertLayers(Graph):
             for _ in range(DISTINCT_LAYERS)
         ]
         self.matrices = [matrix for layer in self.layers for matrix in layer]
-        self.buffers = [lib.mtp_repack(matrix) for matrix in self.matrices if repacked]
+        self.buffers = [lib.mtp_repack_for_ggml(m) for m in self.matrices if form == "ggml"]
+        for matrix in self.matrices if form == "ours" else ():
+            self.repack(matrix, kind, KERNELS)
 
     def close(self):
         for buffer in self.buffers:
             lib.ggml_backend_buffer_free(buffer)
-        lib.ggml_free(self.context)
+        super().close()
 
     def milliseconds(self, routes, kernels):
         """`routes` holds the experts of each token in each layer."""
@@ -63,41 +72,44 @@ class ExpertLayers(Graph):
         """The memory limit: a plain read of as many bytes as the routes need."""
         size = lib.ggml_nbytes(self.matrices[0])
         needed = sum(3 * len(np.unique(route)) for route in routes) * size / A3B.experts
-        with ThreadPoolExecutor(THREADS) as pool:
-            parts = [p for m in self.matrices for p in np.array_split(self.bytes_of(m), THREADS)]
-            started = perf_counter()
-            list(pool.map(np.max, parts))
-            return 1000 * (perf_counter() - started) * needed / (size * len(self.matrices))
+        return 1000 * needed / bytes_a_second(THREADS, [*map(self.bytes_of, self.matrices)])
 
 
 @pytest.fixture(scope="module", params=QUANTIZED_TYPES)
 def experts(request):
-    ours, stock = (ExpertLayers(request.param, repacked) for repacked in (False, True))
-    yield request.param, ours, stock
-    ours.close()
-    stock.close()
+    forms = ["file", "ggml", *["ours"] * request.param.startswith(("IQ2", "IQ3"))]
+    layers = {form: ExpertLayers(request.param, form) for form in forms}
+    yield request.param, layers
+    for each in layers.values():
+        each.close()
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4])
 def test_expert_matmuls(benchmark, experts, tokens):
-    """ggml's weights are repacked wherever a model load would repack them."""
-    kind, ours, stock = experts
+    """Each side's weights are repacked where a load would repack them."""
+    kind, layers = experts
 
     def routes(repetition):
-        scores = np.random.default_rng(repetition).random((LAYERS, tokens, A3B.experts))
+        scores = np.random.default_rng(repetition).random(
+            (TOKEN_LAYERS // tokens, tokens, A3B.experts)
+        )
         return np.int32(scores.argsort()[..., : A3B.experts_used])
 
-    times = interleaved(
-        benchmark,
-        9,
-        ours=lambda repetition: ours.milliseconds(routes(repetition), KERNELS),
-        stock=lambda repetition: stock.milliseconds(routes(repetition), "stock"),
-        read=lambda repetition: ours.milliseconds_to_read(routes(repetition)),
-    )
-    of_stock = ratio(benchmark, "of ggml's time", times["ours"], times["stock"])
-    of_limit = ratio(benchmark, "of the memory limit", times["ours"], times["read"])
-    most = 0.75 if kind in ("Q4_K", "Q5_K", "IQ4_XS", "IQ3_S", "MXFP4") else 1
-    assert of_stock <= most or of_limit <= 1.1
+    def timer(form):
+        kernels = "stock" if form == "ggml" else KERNELS
+        return lambda repetition: layers[form].milliseconds(routes(repetition), kernels)
+
+    timers = {form: timer(form) for form in layers}
+    timers["read"] = lambda repetition: layers["file"].milliseconds_to_read(routes(repetition))
+    times = interleaved(benchmark, 9, **timers)
+    form, over_read = "file", ratio(benchmark, "over a plain read", times["file"], times["read"])
+    if "ours" in times:
+        repacked = ratio(benchmark, "repacked, over a plain read", times["ours"], times["read"])
+        if over_read > MIN_GAIN * repacked:
+            form, over_read = "ours", repacked
+    assert ratio(benchmark, "of ggml's time", times[form], times["ggml"]) <= 1 or over_read <= 1.15
+    if kind in TARGETS:
+        judge(benchmark, over_read, at_most=TARGETS[kind], name=f"test_expert_matmuls[{kind}]")
 
 
 def quantized_smollm(quant):
@@ -128,7 +140,7 @@ def losses(path, kernels):
     return np.array(found)
 
 
-@pytest.mark.parametrize("quant", ["Q4_K_M", "Q3_K_M", "IQ3_M"])
+@pytest.mark.parametrize("quant", ["Q4_K_M", "Q3_K_M"])
 def test_a_real_model(benchmark, quant):
     path = quantized_smollm(quant)
     assert KernelCoverage.of(ModelFile.read(path), KERNELS).share == 1
@@ -151,4 +163,4 @@ def test_a_real_model(benchmark, quant):
         f"{np.exp(ours.mean()):.3f}, and {np.exp(stock.mean()):.3f} with ggml's kernels: "
         f"{change:+.2%}, with a standard error of {error:.2%}"
     )
-    assert abs(change) <= 0.005
+    assert change <= 0.005

@@ -5,6 +5,7 @@ from time import perf_counter, process_time
 
 from tests.benchmarks.file_edit import WITH_NGRAM_MOD, file_edit
 from tests.benchmarks.harness import THREADS, Work, over_the_best_depth
+from tests.benchmarks.recorded import judge
 from tests.devices.relay import Relay
 from tests.devices.workers import Worker, only
 from tests.makers import synthetic
@@ -30,8 +31,8 @@ def compare(benchmark, work, peer_flags=(), **keywords):
         return over_the_best_depth(benchmark, work, ours, start_peer, **keywords)[1]
 
 
-def test_decode(benchmark):
-    assert compare(benchmark, Work(synthetic("0.8b"), 80, prompt_tokens=8)) >= 1.3
+def test_decode_over_a_relay(benchmark):
+    judge(benchmark, compare(benchmark, Work(synthetic("0.8b"), 80, prompt_tokens=8)), at_least=1.3)
 
 
 def test_a_file_edit(benchmark):

@@ -4,10 +4,11 @@ import pytest
 
 from pyllmtp import Engine
 from pyllmtp.plan.experts import VERIFY_TOKENS, miss_rate, read_share
+from tests.benchmarks.decode_bench import AS_GRANITE
 from tests.benchmarks.harness import QUESTIONS
 from tests.benchmarks.routing import distinct_experts, hit_rate, routes
 from tests.conftest import user
-from tests.makers import made
+from tests.makers import made, synthetic
 from tests.makers.granite import write_granite
 
 N_EXPERTS, ROUTED_SHARE = 32, 8 / 32
@@ -38,3 +39,12 @@ def test_the_plans_constants_against_granites_routing(benchmark):
         for share, hit in hits.items():
             priced = 1 - miss_rate(share, one_pass := read_share(ROUTED_SHARE, width > 1))
             assert priced == pytest.approx(hit, abs=0.05) if share > one_pass else priced <= hit
+
+
+def test_the_synthetic_routers_share_experts_as_granites_do(benchmark):
+    model = synthetic("a3b-small", "q4_k", **AS_GRANITE)
+    with Engine(model, n_ctx=256, devices="none") as engine:
+        text = engine.generate([1000], max_tokens=60, temperature=0).token_ids
+    read = distinct_experts(benchmark.pedantic(routes, (model, [text]), rounds=1), VERIFY_TOKENS)
+    benchmark.extra_info["experts read"] = f"{read:.2f}"
+    assert ROUTED_SHARE * read == pytest.approx(read_share(ROUTED_SHARE, True), rel=0.05)

@@ -9,6 +9,7 @@ import pytest
 
 from pyllmtp import Engine
 from pyllmtp.draft.vocabulary import CAPACITY, MIN_COMMON, DraftVocabulary, common_tokens
+from tests.benchmarks.recorded import judge
 from tests.makers import synthetic
 
 FORTUNES = Path("/usr/share/games/fortunes")  # Debian's fortunes, fortunes-zh and fortunes-ru
@@ -52,4 +53,4 @@ def test_share_held(benchmark, language, shape):
     benchmark.extra_info["fixed list"] = f"{sum(t < MIN_COMMON for t in tokens) / len(tokens):.1%}"
     benchmark.extra_info["first request"] = first = shares(keep=False)
     benchmark.extra_info["ten requests"] = benchmark.pedantic(shares, args=[True])
-    assert float(first["in all"].rstrip("%")) > 75
+    judge(benchmark, float(first["in all"].rstrip("%")), at_least=75, tolerance=1.01)
