@@ -47,7 +47,6 @@ _REFUSED = {
     "vocab_only": "Leave it out; the weights are mapped, so the load is quick.",
     "attention_type": "Set the file's attention.causal key in kv_overrides.",
 }
-_MIN_BATCH = 32
 
 
 def engine_options(arguments: Mapping[str, Any], notices: Notices) -> dict[str, Any]:
@@ -68,8 +67,7 @@ def engine_options(arguments: Mapping[str, Any], notices: Notices) -> dict[str, 
             del given[name]
             given |= {} if names[number] in ("unspecified", "disabled") else {option: names[number]}
     if "n_batch" in given:
-        given["n_batch"] = max(_MIN_BATCH, given["n_batch"])
-        given["n_ubatch"] = max(_MIN_BATCH, min(given["n_batch"], given.get("n_ubatch", 512)))
+        given["n_ubatch"] = min(given["n_batch"], given.get("n_ubatch", 512))
     maps, locks = given.pop("use_mmap", True), given.pop("use_mlock", False)
     if locks or not maps:
         given["load_mode"] = "+".join(["mmap"] * maps + ["mlock"] * locks) or "none"

@@ -78,6 +78,8 @@ def _in_our_words(arguments: Mapping[str, Any]) -> tuple[Json, Json]:
     if hasattr(grammar := fields.get("grammar"), "_grammar"):
         fields["grammar"] = grammar._grammar  # type: ignore[union-attr]
         fields["json_schema"] = getattr(grammar, "json_schema", None)
+    if "verbose" in fields:
+        raise InvalidOptionError("verbose belongs to Llama(), and not to a call.")
     if fields.get("n", 1) != 1:
         raise InvalidOptionError("n is not supported. Make a call for each answer.")
     return fields, callbacks
@@ -98,10 +100,11 @@ def _events(reply: Reply, chunks: Generator[Chunk, None, None]) -> Iterator[Json
 
 
 def _chat_events(reply: ChatReply, chunks: Generator[Chunk, None, None]) -> Iterator[Json]:
-    """The role comes in an event of its own, and every part of a call has all the keys."""
-    yield reply.empty_event(0)
+    """Every part of a call has all the keys, and the role's event has no content."""
     for event in _events(reply, chunks):
         for delta in (choice["delta"] for choice in event["choices"]):
+            if "role" in delta:
+                del delta["content"]
             for call in delta.get("tool_calls", ()):
                 call |= {"type": "function", "function": {"name": None} | call["function"]}
             if "function_call" in delta:

@@ -19,12 +19,13 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
 from pyllmtp.decode.engine_thread import EngineThread, Shutdown, closed_during_request
-from pyllmtp.decode.output import OutputQueue, Status
+from pyllmtp.decode.output import OutputQueue, Progress, Status
 from pyllmtp.decode.request import Request
 from pyllmtp.decode.scheduler import MAX_UNREAD_CHUNKS, Scheduler
 from pyllmtp.errors import PyllmtpError
@@ -201,13 +202,22 @@ class AsyncStream:
     def __init__(self, loop: EngineLoop, request: Request) -> None:
         self.stats: Stats = request.new_stats()  # they are updated while the request runs
         self.warnings = request.warnings
-        self._output = OutputQueue(self.stats)
+        self._request, self._output = request, OutputQueue(self.stats)
         self._chunks = loop.read_async(request, self._output)
 
-    @property
-    def n_prefilled(self) -> int:
-        """How many of the prompt's tokens are computed or cached so far."""
-        return self._output.progress.n_prefilled
+    def watch_prefill(self, report: Callable[[Stats], object]) -> None:
+        """The event loop calls `report` when the prefill starts, and after each of its batches.
+
+        It gets a copy of the stats, in which `prompt_tokens` are those that are done.
+        """
+        call_soon = asyncio.get_running_loop().call_soon_threadsafe
+
+        def on_progress(progress: Progress) -> None:
+            if progress.status is Status.RUNNING:
+                n_done = self._request.n_cells(progress.n_prefilled)
+                call_soon(report, replace(self.stats, prompt_tokens=n_done))
+
+        self._output.on_progress = on_progress
 
     @property
     def slot(self) -> int:

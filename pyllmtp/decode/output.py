@@ -34,6 +34,7 @@ class OutputQueue:
         self.progress = Progress(Status.WAITING, 0)
         self._items: SimpleQueue[Chunk | BaseException] = SimpleQueue()
         self.on_put: Callable[[], object] | None = None
+        self.on_progress: Callable[[Progress], object] | None = None
 
     @property
     def n_unread(self) -> int:
@@ -44,6 +45,12 @@ class OutputQueue:
         if self.on_put:
             with suppress(RuntimeError):  # the reader's event loop has closed
                 self.on_put()
+
+    def set_progress(self, progress: Progress) -> None:
+        self.progress = progress
+        if self.on_progress:
+            with suppress(RuntimeError):
+                self.on_progress(progress)
 
     def take(self, timeout: float) -> Chunk | None:
         """The next chunk, or None if none comes in time. Raises the request's error."""

@@ -168,11 +168,11 @@ class Scheduler:
         self._waiting.remove(sequence)
         sequence.began_alone = not self._running
         self._running.append(sequence)
+        if not sequence.was_preempted:
+            sequence.stats.cached_tokens = request.n_cells(match.n_cached)
         sequence.take_slot(match.slot, match.n_cached, match.checkpoints)
         self._maybe_checkpoint(sequence)
         self._drafter.begin(sequence)
-        if not sequence.was_preempted:
-            sequence.stats.cached_tokens = request.n_cells(match.n_cached)
         sequence.stats.prompt_seconds += perf_counter() - started
 
     def _prefill(self, sequence: SequenceState) -> None:

@@ -59,7 +59,7 @@ class SequenceState:
         self.publish_progress()
 
     def publish_progress(self) -> None:
-        self.output.progress = Progress(self.status, self.n_computed, self.slot)
+        self.output.set_progress(Progress(self.status, self.n_computed, self.slot))
 
     def take_slot(self, slot: int, n_cached: int, checkpoints: CheckpointPlan) -> None:
         self.slot, self.n_cached, self.n_computed = slot, n_cached, n_cached

@@ -12,6 +12,7 @@ from pyllmtp.options.base import Depth, Names, Option, Share, listed, none_if, w
 
 _SPEC_TYPES = "auto", "none", "draft-mtp", "draft-simple", "draft-eagle3", "draft-dflash", "ngram"
 _DFLASH_VARIANTS = "draft-dflash2", "draft-dspark", "draft-lilicorr"
+_MIN_BATCH = 32  # a smaller batch would only be slower
 
 CacheType = Literal[
     "f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
@@ -76,6 +77,7 @@ _Factor = Annotated[Annotated[float, Field(gt=0, allow_inf_nan=False)] | None, n
 _YarnValue = Annotated[float, within(-1)] | None
 _Count = Annotated[Annotated[int, within(1)] | None, none_if(0, -1)]
 _Size = Literal["auto"] | Annotated[int, within(16)] | None
+_Batch = Annotated[int, within(1, 65536), AfterValidator(lambda size: max(size, _MIN_BATCH))]
 _Threads = Annotated[int, within(1, 512)] | None
 
 
@@ -186,16 +188,16 @@ class EngineOptions(TypedDict, total=False):
     yarn_beta_fast: Annotated[_YarnValue, Option(None, "YaRN's low correction dimension.")]
     yarn_beta_slow: Annotated[_YarnValue, Option(None, "YaRN's high correction dimension.")]
     n_batch: Annotated[
-        Annotated[int, within(32, 65536)] | None,
+        _Batch | None,
         Option(
             None,
-            "Prompt tokens in one call. Default: `n_ubatch`, times four on several devices.",
+            "Prompt tokens in one call; fewer than 32 count as 32. Default: `n_ubatch`, "
+            "times four on several devices.",
             "-b --batch-size",
         ),
     ]
     n_ubatch: Annotated[
-        int,
-        within(32, 65536),
+        _Batch,
         Option(
             512, "Prompt tokens in one pass. Unless given, the plan chooses.", "-ub --ubatch-size"
         ),

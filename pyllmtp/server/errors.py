@@ -37,7 +37,7 @@ def error_response(path: str, error: Exception) -> JSONResponse:
 
 def error_body(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
     status, message = _explained(error)
-    if not path.endswith("/health"):
+    if not path.endswith(("/health", "/models")):  # which are polled while a model loads
         log_refusal(path, status, message)
     usual, anthropic = _TYPES.get(status, ("invalid_request_error",) * 2)
     # Agents compact their history when they see these words or codes.
@@ -47,11 +47,12 @@ def error_body(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
             count, most = overflow.prompt_tokens, overflow.n_ctx - 1
             message = f"prompt is too long: {count} tokens > {most} maximum"
         return status, {"type": "error", "error": {"type": anthropic, "message": message}}
-    fields: dict[str, Any] = {"message": message, "type": usual}
+    kind = "exceed_context_size_error" if overflow else usual
+    fields: dict[str, Any] = {"message": message, "type": kind}
     if path.startswith(("/v1/", "/chat/", "/responses")):
         fields |= {"param": None, "code": "context_length_exceeded" if overflow else None}
     else:
-        fields |= {"code": status, "type": "exceed_context_size_error" if overflow else usual}
+        fields["code"] = status
     if overflow:
         fields["message"] = (
             f"This model's maximum context length is {overflow.n_ctx} tokens, and the request "

@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from time import monotonic
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -17,6 +16,7 @@ from pyllmtp.errors import ContextOverflowError
 from pyllmtp.results import Chunk, Completion
 from pyllmtp.server.bodies import while_connected
 from pyllmtp.server.errors import error_body, error_response
+from pyllmtp.server.prefill_progress import PrefillProgress
 from pyllmtp.server.request_log import log_answer
 from pyllmtp.server.service import Service
 
@@ -89,38 +89,32 @@ class Exchange(Response):
                 await stream.aclose()
 
     async def _events(self, path: str, reply: Reply, chunks: Chunks) -> None:
-        started, reported = monotonic(), dict[int, int]()
-
         async def say(*events: Json | None) -> None:
             await self._write("".join(map(encode_event, events)), "text/event-stream")
 
-        def progress(index: int) -> list[Json]:
-            stream, stats = self._streams[index], self._streams[index].stats
-            n_done = stats.prompt_tokens if stats.completion_tokens else stream.n_prefilled
-            if not self._body.return_progress or reported.get(index) == n_done:
-                return []
-            reported[index], elapsed = n_done, round(1000 * (monotonic() - started))
-            counts = {"total": stats.prompt_tokens, "cache": stats.cached_tokens}
-            fields = counts | {"processed": n_done, "time_ms": elapsed}
-            return [reply.empty_event(index) | {"prompt_progress": fields}]
+        async def report_progress() -> None:
+            while True:
+                await progress.changed.wait()
+                await say(*progress.take_events())
 
-        async def ping() -> None:
-            events = [event for index in range(len(self._streams)) for event in progress(index)]
-            await (say(*events) if events else say(reply.keep_alive()))
-
+        progress = PrefillProgress(reply, bool(self._body.timings_per_token))
         await say(*reply.start())
-        pings = asyncio.create_task(self._keep_alive(ping, 1))
+        tasks = [asyncio.create_task(self._keep_alive(lambda: say(reply.keep_alive()), 1))]
+        if self._body.return_progress:
+            progress.watch(self._streams)
+            tasks.append(asyncio.create_task(report_progress()))
         try:
             async for index, chunk in chunks:
-                events = [*progress(index), *reply.events(index, chunk)]
+                before, events = progress.finish(index), [*reply.events(index, chunk)]
                 for event in events if self._body.timings_per_token else ():
                     event["timings"] = timings(self._streams[index].stats)
-                await say(*events)
+                await say(*before, *events)
             ending = "".join(map(encode_event, reply.end())) + reply.last_word
         except Exception as error:
             ending = encode_event(reply.failure(error_body(path, error)[1]))
         finally:
-            pings.cancel()
+            for task in tasks:
+                task.cancel()
         await self._write(ending, "text/event-stream", more=False)
 
     async def _whole(self, reply: Reply, chunks: Chunks) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -35,7 +35,6 @@ class Metrics(Collector):
         self._totals = dict.fromkeys(_TOTALS, 0.0)
         self._counts = defaultdict[str, Counter[object]](Counter)
         self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
     def record(self, stats: Stats) -> None:

@@ -34,6 +34,7 @@ PAGE_FOLDER = Path(__file__).with_name("page")
 class Settings:
     names: Sequence[str]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # request options
+    tags: Sequence[str] = ()
     keys: Sequence[str] = ()
     origins: Sequence[str] = ()
     max_queue: int = 64
@@ -74,8 +75,11 @@ class Service:
             return await in_thread(partial(function, engine))
 
     async def render(self, body: Body, owner: str) -> RenderedChat:
+        """An answer takes the nearest level of effort that the template has. This refuses."""
+
         def rendered(engine: Engine) -> RenderedChat:
             job = body.job()
+            _require_level(engine, job.options.get("reasoning_effort"))
             request = self._request(engine, job, owner)
             return engine.apply_template(job.engine_messages, job.tools, **request)
 
@@ -113,6 +117,8 @@ class Service:
         if job.messages is not None:
             messages = job.engine_messages
             streams = [engine.astream_chat(messages, job.tools, **copy) for copy in copies]
+            if job.shows_prompts:
+                texts = [engine.apply_template(messages, job.tools, **request).text] * job.n
         else:
             prompts = job.engine_prompts(engine, request)
             # One copy of each prompt comes first, so that a bad one is refused before the rest.
@@ -134,3 +140,14 @@ class Service:
                 yield engine
         finally:
             self._admitted -= 1
+
+
+def _require_level(engine: Engine, effort: str | None) -> None:
+    if effort in (None, "none"):
+        return
+    facts = engine.chat_template_capabilities
+    if effort in facts["reasoning_effort_rejected"]:
+        raise InvalidOptionError(
+            f"The chat template has no reasoning effort {effort!r}. Choose from "
+            f"{', '.join(facts['reasoning_effort_levels'])}."
+        )

@@ -3,6 +3,7 @@
 import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -108,9 +109,11 @@ def test_the_oldest_response_leaves_a_full_store(http, monkeypatch):
 def test_progress_and_timings_in_a_stream(http):
     body = {"prompt": LONG, "stream": True, "return_progress": True, "timings_per_token": True}
     events = events_of(http.post("/completion", json=GREEDY | body | {"cache_prompt": False}))
-    progress = [event["prompt_progress"] for event in events if "prompt_progress" in event]
-    assert progress[-1]["processed"] == progress[-1]["total"] == len(LONG)
-    assert all("timings" in event for event in events if event["tokens"] and not event["stop"])
+    done = [e["prompt_progress"]["processed"] for e in events if "prompt_progress" in e]
+    assert (done[0], done[-1], done) == (0, len(LONG), sorted({*done}))
+    assert max(after - before for before, after in pairwise(done)) <= 32 + 1  # a batch
+    assert [event["timings"]["prompt_n"] for event in events[: len(done)]] == done
+    assert all("timings" in event for event in events)
     assert events[-1]["generation_settings"]["n_predict"] == 8
 
 

@@ -56,24 +56,8 @@ class CompletionReply(Reply):
         return fields
 
     def _ending(self, index: int, last: Chunk | Completion) -> Json:
-        about, stats = self.about, self.about.stats[index]
-        settings = generation_settings(about.engine, about.settings)
-        return {
-            "stop": True,
-            "model": about.model,
-            "prompt": about.prompts[index],
-            "generation_settings": settings | {"stream": bool(self._body.stream)},
-            "has_new_line": index in self._with_line_break,
-            "stop_type": "limit"
-            if last.finish_reason == "length"
-            else "word"
-            if last.stop
-            else "eos",
-            "stopping_word": last.stop or "",
-            "truncated": about.fills_context(index),
-            "tokens_cached": stats.prompt_tokens + stats.completion_tokens - 1,
-            "timings": timings(stats),
-        } | about.warned
+        fields = ending_fields(self.about, index, last)
+        return fields | {"has_new_line": index in self._with_line_break} | self.about.warned
 
     def _chosen(self, reply: Json) -> Json:
         def step(value: Any, key: str) -> Any:
@@ -83,6 +67,23 @@ class CompletionReply(Reply):
             return reply
         found = {path: reduce(step, path.split("/"), reply) for path in self._body.response_fields}
         return {path: value for path, value in found.items() if value is not None}
+
+
+def ending_fields(about: Answering, index: int, last: Chunk | Completion) -> Json:
+    stats, settings = about.stats[index], generation_settings(about.engine, about.settings)
+    return {
+        "stop": True,
+        "model": about.model,
+        "prompt": about.prompts[index],
+        "tokens_predicted": stats.completion_tokens,
+        "tokens_evaluated": stats.prompt_tokens,
+        "generation_settings": settings | {"stream": isinstance(last, Chunk)},
+        "stop_type": "limit" if last.finish_reason == "length" else "word" if last.stop else "eos",
+        "stopping_word": last.stop or "",
+        "truncated": about.fills_context(index),
+        "tokens_cached": stats.prompt_tokens + stats.completion_tokens - 1,
+        "timings": timings(stats),
+    }
 
 
 def generation_settings(engine: Engine, given: Mapping[str, Any]) -> Json:

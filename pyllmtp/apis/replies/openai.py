@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from pyllmtp import __version__
 from pyllmtp.apis.replies.base import Answering, Reply, partial_arguments, timings
+from pyllmtp.apis.replies.llama import ending_fields
 from pyllmtp.apis.replies.tokens import Token, TokenAligner, logprob_entries
 from pyllmtp.apis.requests.fields import Json
 from pyllmtp.apis.requests.openai import ChatBody, OpenAIBody, TextBody
@@ -19,6 +20,7 @@ class _ChoiceReply(Reply):
     def __init__(self, body: OpenAIBody, about: Answering) -> None:
         super().__init__(about)
         self._with_usage = body.stream_options and body.stream_options.include_usage
+        self._is_verbose = body.verbose
         self._aligners = defaultdict[int, TokenAligner](lambda: TokenAligner(about.engine))
         self._begun: set[int] = set()  # the answers of which something has been sent
 
@@ -30,7 +32,7 @@ class _ChoiceReply(Reply):
             self._envelope(*choices)
             | {"object": self.whole_object}
             | self._totals()
-            | self.about.warned
+            | self._remarks(0, answers[0])
         )
 
     def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
@@ -40,7 +42,8 @@ class _ChoiceReply(Reply):
         if chunk.stats:
             nothing = Chunk("", [], None if chunk.logprobs is None else [])
             choice = self._choice(index, nothing) | self._ending(chunk)
-            yield self._envelope(choice) | {"timings": timings(chunk.stats)} | self.about.warned
+            more = {"timings": timings(chunk.stats)} | self._remarks(index, chunk)
+            yield self._envelope(choice) | more
 
     def end(self) -> Iterator[Json]:
         if self._with_usage:
@@ -57,6 +60,13 @@ class _ChoiceReply(Reply):
 
     def _ending(self, last: Chunk | Completion) -> Json:
         return {"finish_reason": last.finish_reason}
+
+    def _remarks(self, index: int, last: Chunk | Completion) -> Json:
+        if not self._is_verbose:
+            return self.about.warned
+        text = last.text if isinstance(last, Completion) else ""
+        native = {"index": index, "content": text} | ending_fields(self.about, index, last)
+        return self.about.warned | {"__verbose": native}
 
     def _envelope(self, *choices: Json) -> Json:
         return {
@@ -96,6 +106,18 @@ class ChatReply(_ChoiceReply):
         last = body.messages[-1]
         is_echoed = body.echo and last.role == "assistant" and isinstance(last.content, str)
         self._echo = str(last.content) if is_echoed else ""
+        self._introduced: set[int] = set()  # the answers whose role has been sent
+
+    def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
+        if index not in self._introduced:
+            yield self.empty_event(index)
+        yield from super().events(index, chunk)
+
+    def empty_event(self, index: int) -> Json:
+        """The first has the role. Clients concatenate every field, so no other may."""
+        role = {} if index in self._introduced else {"role": "assistant"}
+        self._introduced.add(index)
+        return self._envelope({"index": index, "delta": role | {"content": None}})
 
     def _has_news(self, chunk: Chunk) -> bool:
         return bool(self._body.return_drafts) or super()._has_news(chunk)
@@ -107,11 +129,7 @@ class ChatReply(_ChoiceReply):
     def _choice(self, index: int, part: Chunk | Completion) -> Json:
         is_first, calls = index not in self._begun, [*map(self._call, part.tool_calls)]
         self._begun.add(index)
-        said = {
-            "role": "assistant" * is_first,
-            "content": self._echo * is_first + part.text,
-            "reasoning_content": part.reasoning,
-        }
+        said = {"content": self._echo * is_first + part.text, "reasoning_content": part.reasoning}
         if self._body.functions:
             fields = said | {"function_call": calls[0]["function"] if calls else None}
         else:
@@ -120,7 +138,9 @@ class ChatReply(_ChoiceReply):
         fields = {name: value for name, value in fields.items() if value}
         if isinstance(part, Chunk):
             return choice | {"delta": fields}
-        return choice | {"message": {"content": None if calls else ""} | fields}
+        return choice | {
+            "message": {"role": "assistant", "content": None if calls else ""} | fields
+        }
 
     def _call(self, call: ToolCall) -> Json:
         if self._body.tool_set.name_of(call.name).kind == "custom":
@@ -152,10 +172,10 @@ class ChatReply(_ChoiceReply):
 class TextReply(_ChoiceReply):
     def __init__(self, body: TextBody, about: Answering) -> None:
         super().__init__(body, about)
-        self._offsets = Counter[int]()
+        self._offsets, self._echoes = Counter[int](), body.echo
 
     def _choice(self, index: int, part: Chunk | Completion) -> Json:
-        echo = self.about.prompts[index] if self.about.prompts and index not in self._begun else ""
+        echo = self.about.prompts[index] if self._echoes and index not in self._begun else ""
         self._begun.add(index)
         if part.logprobs is None:
             return {"index": index, "text": echo + part.text}

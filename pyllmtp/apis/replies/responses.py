@@ -60,7 +60,7 @@ class ResponsesReply(Reply):
                 yield self._event("output_item.done", output_index=block.index, item=item)
         if chunk.finish_reason:
             response = self._finished(self._blocks.all, chunk.finish_reason)
-            yield self._event(response["status"], response=response)
+            yield self._event(response["status"], response=response, timings=response["timings"])
 
     def _text_events(
         self, step: str, part: Json, text: str, logprobs: list[Json], place: Json

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, StrictInt
 
 from pyllmtp.apis.requests.base import Body
-from pyllmtp.apis.requests.fields import Fields, ListOf
+from pyllmtp.apis.requests.fields import Fields, Json, ListOf
 from pyllmtp.apis.requests.job import GenerationJob, Infill
 
 
@@ -13,9 +13,20 @@ def _as_list(given: object) -> object:
     """A list with a number in it is one prompt, which may mix token ids and text."""
     is_several = isinstance(given, list) and given and not any(type(p) is int for p in given)
     prompts = given if is_several and isinstance(given, list) else [given]
-    if any(isinstance(prompt, dict) and prompt.get("multimodal_data") for prompt in prompts):
-        raise ValueError("multimodal_data is not supported. Send media to /v1/chat/completions")
-    return [p.get("prompt_string") if isinstance(p, dict) else p for p in prompts]
+    return [_text_of(prompt) if isinstance(prompt, dict) else prompt for prompt in prompts]
+
+
+def _text_of(prompt: Json) -> object:
+    if not isinstance(parts := prompt.get("content"), list):
+        texts = [None if prompt.get("multimodal_data") else prompt.get("prompt_string")]
+    else:
+        texts = [isinstance(p, dict) and p.get("type") == "text" and p.get("text") for p in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError(
+            "an object here needs a prompt_string with no multimodal_data, or a content list of "
+            "text parts. Send media to /v1/chat/completions"
+        )
+    return "".join(map(str, texts))
 
 
 Prompts = Annotated[ListOf[str | ListOf[StrictInt | str]], BeforeValidator(_as_list)]
@@ -65,4 +76,5 @@ class DetokenizeBody(Fields):
 
 
 class SlotFileBody(Fields):
+    ignored = ("model",)
     filename: str = ""

@@ -31,9 +31,11 @@ class OpenAIBody(Body):
     response_format: Format | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None
+    verbose: bool | None = None
 
     def _job(self, options: Json, **fields: Any) -> GenerationJob:
         schema = self.response_format and self.response_format.schema_of_answer()
+        fields.setdefault("shows_prompts", self.verbose)
         return super()._job(options | {"json_schema": schema}, **fields)
 
 
@@ -127,7 +129,11 @@ class ChatBody(OpenAIBody):
                 "A stream of chat completions has no form for a custom tool's call. Use "
                 "/v1/responses, or a function."
             )
-        continues = self.continue_final_message
+        if (continues := self.continue_final_message) and self.add_generation_prompt:
+            raise InvalidOptionError(
+                "continue_final_message goes on with the last message, and add_generation_prompt "
+                "starts a new one. Set only one of them."
+            )
         options = {
             "logprobs": (self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None,
             "tool_choice": self.tool_set.choice(self.tool_choice or self.function_call),
@@ -155,7 +161,8 @@ class TextBody(OpenAIBody):
             if self.echo or not all(isinstance(prompt, str) for prompt in prompts):
                 raise InvalidOptionError("suffix needs a prompt in text, and no echo.")
             prompts = [Infill(str(prompt), self.suffix, []) for prompt in prompts]
-        return self._job({"logprobs": self.logprobs}, prompts=prompts, shows_prompts=self.echo)
+        shows_prompts = self.echo or self.verbose
+        return self._job({"logprobs": self.logprobs}, prompts=prompts, shows_prompts=shows_prompts)
 
 
 def _as_function_call(call: Json) -> Json:

@@ -1,7 +1,6 @@
 """The routes that describe the server. None of them wakes a sleeping model."""
 
 import asyncio
-from datetime import UTC, datetime
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -10,6 +9,7 @@ from starlette.exceptions import HTTPException
 from pyllmtp import __version__
 from pyllmtp.apis.replies.base import listing
 from pyllmtp.apis.replies.llama import generation_settings
+from pyllmtp.apis.replies.models import model_card
 from pyllmtp.apis.requests.fields import Json
 from pyllmtp.errors import PyllmtpError
 from pyllmtp.server.service import Service
@@ -34,7 +34,8 @@ def add_routes(routes: APIRouter, service: Service) -> None:
     @routes.get("/metrics")
     async def metrics() -> Response:
         text = generate_latest(service.metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        headers = {"Process-Start-Time-Unix": str(service.started)}
+        return Response(text, headers=headers, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @routes.get("/v1/models")
     @routes.get("/models", include_in_schema=False)
@@ -72,20 +73,11 @@ def _model(service: Service, name: str) -> Json:
     engine = service.holder.engine
     metadata = engine.metadata
     architecture = metadata.get("general.architecture")
-    return {
-        "id": name,
-        "object": "model",
-        "created": service.started,
-        "type": "model",  # these four are Anthropic's
-        "display_name": name,
-        "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
+    return model_card(name, service.started, engine.media_kinds) | {
+        "aliases": service.settings.names,
+        "tags": service.settings.tags,
         "max_input_tokens": engine.n_ctx,
-        "owned_by": "pyllmtp",
         "max_model_len": engine.n_ctx,
-        "architecture": {
-            "input_modalities": ["text", *sorted(engine.media_kinds)],
-            "output_modalities": ["text"],
-        },
         "meta": {
             "n_vocab": engine.n_vocab,
             "n_ctx": engine.n_ctx,
