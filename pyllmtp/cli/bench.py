@@ -118,7 +118,7 @@ def main(args: argparse.Namespace) -> None:
 
 def _command(args: argparse.Namespace) -> str:
     """As it was typed, without keys or folders."""
-    words = without_secrets(args.arguments)
+    words = without_secrets(args.typed)
     return shlex.join(
         ["pyllmtp", "bench", *(Path(w).name if Path(w).is_absolute() else w for w in words)]
     )

@@ -66,6 +66,6 @@ def _parse(
     if parser.get_default("takes_launch_line"):
         parser.usage = f"%(prog)s {getattr(command, 'USAGE', 'MODEL')} [flags]"
         arguments = checked_flags(parser, arguments)
-    if command is serve:
-        arguments = serve.more_arguments(parser, arguments) + arguments
-    return parser.parse_intermixed_args(arguments, argparse.Namespace(arguments=arguments))
+    inherited = serve.more_arguments(parser, arguments) if command is serve else []
+    given = argparse.Namespace(parser=parser, inherited=inherited, typed=arguments)
+    return parser.parse_intermixed_args(inherited + arguments, given)

@@ -24,14 +24,28 @@ def environment_flags(parser: argparse.ArgumentParser, has_model: bool) -> list[
     for variable, value in sorted(os.environ.items()):
         if not value or not (flag := flag_of(variable)):
             continue
-        is_off, off = value.lower() in _FALSE, f"--no-{flag[2:]}"
-        if flag in actions and actions[flag].nargs != 0:
-            flags += [f"{flag}={value}"] * (actions[flag].dest != "models" or not has_model)
-        elif value.lower() in _TRUE and flag in actions:
-            flags.append(flag)
-        elif is_off and (flag in actions or flag in REMEDIES):
-            flags += [off] * (off in actions)
-        else:
+        if (words := flag_words(parser, flag, value)) is None:
             remedy = REMEDIES.get(flag, "Unset it.")
             raise InvalidOptionError(f"serve has no {variable}={value}. {remedy}")
+        flags += words * (not (has_model and flag in actions and actions[flag].dest == "models"))
     return flags
+
+
+def flag_words(parser: argparse.ArgumentParser, flag: str, value: str) -> list[str] | None:
+    """A flag with a value as one word, or a switch that is on or off. None if it is not valid."""
+    actions = parser._option_string_actions
+    action, is_on = actions.get(flag), switch_value(value)
+    if action and action.nargs != 0:
+        return [f"{flag}={value}"]
+    if action and is_on:
+        return [flag]
+    if is_on is not False or not (action or flag in REMEDIES):
+        return None
+    spellings = [flag, *(action.option_strings if action else ())]
+    name = next((spelling for spelling in spellings if spelling.startswith("--")), flag)
+    opposite = f"--{name[5:]}" if name.startswith("--no-") else f"--no-{name[2:]}"
+    return [opposite] * (opposite in actions)
+
+
+def switch_value(text: str) -> bool | None:
+    return True if text.lower() in _TRUE else False if text.lower() in _FALSE else None

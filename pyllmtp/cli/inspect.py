@@ -77,7 +77,7 @@ def main(args: argparse.Namespace) -> None:
         if not quants:  # otherwise it only lacks a default quant
             raise
     else:
-        facts["launch_line"] = _launch_line(args.arguments, facts["chosen"])
+        facts["launch_line"] = _launch_line(args.typed, facts["chosen"])
     if args.json:
         print(json.dumps(facts | ({"quants": quants} if quants else {}), indent=2))
         return
@@ -125,6 +125,7 @@ def _inspected(model: str, flagged: Facts, described: Described) -> tuple[LoadPl
         "chosen": {k: v for k, v in given.items() if k not in flagged} | plan.chosen,
         "memory": memory,
         "fits": not problem,
+        "lacks_memory": bool(problem) or plan.lacks_memory,
         "verdict": verdict(plan),
         "warnings": [*plan.warnings, problem] if problem else plan_warnings(plan),
     }

@@ -31,7 +31,7 @@ class Launch(NamedTuple):
         if len(self.models) > 1:
             raise InvalidOptionError(
                 f"{' and '.join(self.models)} were both given. Give one model. To serve several, "
-                "put llama-swap in front."
+                "use --models-dir or --models-preset."
             )
         if not (model := next(iter(self.models), default)):
             raise InvalidOptionError("Give a model: as an argument, with -m, or with -hf.")

@@ -46,6 +46,7 @@ WORKS = [
     Works(
         "--draft --draft-n --draft-max", "--spec-draft-n-max.", {"dest": "n_max", "metavar": "N"}
     ),
+    Works("--models-memory-margin", "--fit-target.", {"dest": "fit_target", "metavar": "MIB"}),
     Works("--mmproj-offload", "The projector follows the model.", _sets("mmproj_device", None)),
     Works("--no-mmproj-offload", "--mmproj-device none.", _sets("mmproj_device", "none")),
     Works("--video-ffmpeg-dir", "The folder of ffmpeg and ffprobe.", {"metavar": "FOLDER"}),
@@ -78,7 +79,7 @@ IGNORED = [
     Ignored(
         """--metrics -cb --cont-batching --mmproj-auto --no-context-shift --warmup --spec-default
         --cache-idle-slots --no-skip-chat-parsing -no-ag --no-agent --no-ui-mcp-proxy
-        --no-webui-mcp-proxy --no-models-autoload --no-log-jsonl --no-log-prefix --no-perf -e
+        --no-webui-mcp-proxy --no-log-jsonl --no-log-prefix --no-perf -e
         --escape""",
         "",
         "This is already the default.",
@@ -143,7 +144,7 @@ IGNORED = [
     ),
     Ignored(
         "--props",
-        """-to --timeout --threads-http --tags --ui-config --webui-config --ui-config-file
+        """-to --timeout --threads-http --ui-config --webui-config --ui-config-file
         --webui-config-file""",
         "This server has no such setting.",
     ),
@@ -151,10 +152,6 @@ IGNORED = [
 
 REFUSED = [
     Refused("--context-shift", "The context never shifts. Raise -c, or shorten the history."),
-    Refused(
-        "--models-dir --models-preset --models-max --models-memory-margin --models-autoload",
-        "There is no router mode. Put llama-swap in front of pyllmtp serve.",
-    ),
     Refused(
         """--tools --tools-runtime --allow-unauthenticated-tools --mcp-servers-config
         --mcp-servers-json -ag --agent --ui-mcp-proxy --webui-mcp-proxy

@@ -3,12 +3,13 @@
 from pyllmtp.cli.flags import listed
 from pyllmtp.cli.llama_flags import Works
 
-_OFF = {"action": "store_false"}
+_ON, _OFF = {"action": "store_true"}, {"action": "store_false"}
 SERVER_FLAGS = [
     Works("-a --alias", "The model's names in the API, with commas.", {"type": listed}),
+    Works("--tags", "Labels that /v1/models shows, with commas.", {"type": listed}),
     Works("--host", "Addresses, or a path ending in .sock. Default: 127.0.0.1.", {"type": listed}),
     Works("--port", "Default: 8080. With 0, any free one.", {"type": int}),
-    Works("--reuse-port", "Share the port with other processes.", {"action": "store_true"}),
+    Works("--reuse-port", "Share the port with other processes.", _ON),
     Works("--api-key", "With commas. All routes but /health and the page need one.", {}),
     Works("--api-key-file", "The same, one to a line. # starts a comment.", {"metavar": "FILE"}),
     Works("--ssl-key-file", "For HTTPS, in PEM.", {"metavar": "FILE"}),
@@ -19,15 +20,21 @@ SERVER_FLAGS = [
     Works("--sse-ping-interval", "Seconds between keep-alives. Default: 1.", {"type": float}),
     Works("--sleep-idle-seconds", "Unload the model after this long idle.", {"type": float}),
     Works("--slot-save-path", "The folder for /slots to save in.", {"metavar": "FOLDER"}),
-    Works("--slots", "Answer GET /slots. This is the default.", {"action": "store_true"}),
+    Works("--slots", "Answer GET /slots. This is the default.", _ON),
     Works("--no-slots", "Do not.", _OFF | {"dest": "slots"}),
-    Works("--ui --webui", "Serve the chat page. This is the default.", {"action": "store_true"}),
+    Works("--ui --webui", "Serve the chat page. This is the default.", _ON),
     Works("--no-ui --no-webui", "Do not.", _OFF | {"dest": "ui"}),
     Works("--path", "Serve this folder's files in place of the page.", {"metavar": "FOLDER"}),
     Works("--embd-normalize", "-1 for none, 0 for int16, or a p-norm. Default: 2.", {"type": int}),
+    Works("--models-dir", "Serve each model in this folder.", {"metavar": "FOLDER"}),
+    Works("--models-preset", "An INI file with the flags of each model.", {"metavar": "FILE"}),
+    Works("--models-max", "Most models that are loaded; 0 is any. Default: 4.", {"type": int}),
+    Works("--models-autoload", "A request loads its model. This is the default.", _ON),
+    Works("--no-models-autoload", "Only /models/load does.", _OFF | {"dest": "models_autoload"}),
 ]
 SERVER_DEFAULTS = {
     "alias": [],
+    "tags": [],
     "host": ["127.0.0.1"],
     "port": 8080,
     "reuse_port": False,
@@ -45,4 +52,8 @@ SERVER_DEFAULTS = {
     "ui": True,
     "path": None,
     "embd_normalize": 2,
+    "models_dir": None,
+    "models_preset": None,
+    "models_max": 4,
+    "models_autoload": True,
 }

@@ -68,6 +68,17 @@ class LoadPlan:
         return self.settings != ideal_settings(self.limits, self.free.cards)
 
     @property
+    def lacks_memory(self) -> bool:
+        """Whether more would make the model faster, or give it the context that an agent needs."""
+        ours, usual = self.settings, self.limits.usual
+        return (
+            ours.n_ctx < self.limits.wanted_ctx
+            or ours.n_cpu_layers + ours.n_cpu_moe > usual.n_cpu_layers + usual.n_cpu_moe
+            or (ours.has_head, ours.n_max) != (usual.has_head, usual.n_max)
+            or self.free.host_spare(self.memory) < 0
+        )
+
+    @property
     def n_host_expert_layers(self) -> int:
         """Of the layers on a GPU."""
         file, first = self.files.model, self.settings.n_cpu_layers

@@ -70,7 +70,7 @@ def choose_file(
 
 def list_choices(repo: str, files: list[str]) -> str:
     """For each file, the shortest name that selects it."""
-    selectors = {name: _selector(repo, name, files) for name in files}
+    selectors = {name: selector(repo, name, files) for name in files}
     choices = [s if s.endswith(name) else f"{s} ({name})" for name, s in selectors.items()]
     return f"Choose one of these: {', '.join(choices)}" if choices else "It has no GGUF file."
 
@@ -79,10 +79,11 @@ def model_names(repository: Repository) -> list[str]:
     """The shortest name that selects each file that is named like a model."""
     repository.connect(have_cached_copy=False)
     models = [name for name in repository.names if names.may_be_model(name)]
-    return [_selector(repository.repo, name, models) for name in models]
+    return [selector(repository.repo, name, models) for name in models]
 
 
-def _selector(repo: str, name: str, files: list[str]) -> str:
+def selector(repo: str, name: str, files: list[str]) -> str:
+    """The shortest name that selects this one among a repository's files."""
     quant = names.quant_of(name)
     is_unique = quant and sum(names.has_quant(other, quant) for other in files) == 1
     return f"{repo}:{quant}" if is_unique and names.may_be_model(name) else f"{repo}/{name}"

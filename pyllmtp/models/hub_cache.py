@@ -52,13 +52,22 @@ class CachedCopy:
         return True if verified else None
 
 
+def _cache_folders() -> list[Path]:
+    """llama-server's cache has the same layout. Downloads go to the first, and both are read."""
+    from huggingface_hub import constants  # slow to import, and a local file does not need it
+
+    names = filter(None, [os.environ.get("LLAMA_CACHE"), constants.HF_HUB_CACHE])
+    return [Path(name).expanduser() for name in names]
+
+
+def cached_repos() -> list[str]:
+    folders = (path for cache in _cache_folders() for path in cache.glob("models--*--*"))
+    return sorted({path.name.removeprefix("models--").replace("--", "/", 1) for path in folders})
+
+
 class HubCache:
     def __init__(self, repo: str) -> None:
-        from huggingface_hub import constants  # slow to import, and a local file does not need it
-
-        # llama-server's cache has the same layout. Downloads go to the first, and both are read.
-        caches = filter(None, [os.environ.get("LLAMA_CACHE"), constants.HF_HUB_CACHE])
-        self._folders = [Path(c, f"models--{repo.replace('/', '--')}").expanduser() for c in caches]
+        self._folders = [cache / f"models--{repo.replace('/', '--')}" for cache in _cache_folders()]
         self.folder = self._folders[0]
 
     def copies(self) -> list[CachedCopy]:

@@ -63,12 +63,12 @@ def has_quant(name: str, quant: str) -> bool:
 
 
 def ends_with_quant(name: str, quant: str) -> bool:
-    return _without_extension(name).upper().endswith(quant.upper())
+    return without_extension(name).upper().endswith(quant.upper())
 
 
 def without_quant(name: str) -> str:
     """The part of the name that all quantizations of one file have in common."""
-    return _BITS_PER_WEIGHT.sub("", _QUANT.sub("", _without_extension(name)))
+    return _BITS_PER_WEIGHT.sub("", _QUANT.sub("", without_extension(name)))
 
 
 def model_key(name: str) -> str:
@@ -116,7 +116,7 @@ def may_be_model(name: str) -> bool:
     return not (importance_matrix or drafter or may_be_projector(name))
 
 
-def _without_extension(name: str) -> str:
+def without_extension(name: str) -> str:
     return _SHARD.sub("", name).removesuffix(".gguf")
 
 

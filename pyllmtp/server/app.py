@@ -1,6 +1,9 @@
 """The application: its routes, and what surrounds them."""
 
-from fastapi import FastAPI, Request, Response
+from collections.abc import Callable
+from functools import partial
+
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -8,20 +11,31 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pyllmtp import __version__
 from pyllmtp.errors import PyllmtpError
+from pyllmtp.notices import Notices
 from pyllmtp.server.bodies import BodyRoute
 from pyllmtp.server.errors import error_response
 from pyllmtp.server.guard import LOOPBACK, Guard
 from pyllmtp.server.routes import embeddings, generation, page, slots, status, tokens
-from pyllmtp.server.service import Service
+from pyllmtp.server.service import Service, Settings
 
 
 def make_app(service: Service) -> FastAPI:
+    return guarded_app(service.settings, service.notices, partial(add_api_routes, service=service))
+
+
+def add_api_routes(routes: APIRouter, service: Service) -> None:
+    for group in generation, tokens, embeddings, status, slots:
+        group.add_routes(routes, service)
+
+
+def guarded_app(
+    settings: Settings, notices: Notices, add_routes: Callable[[APIRouter], None]
+) -> FastAPI:
+    """Those routes and the chat page, behind the checks of origin and key."""
     # FastAPI's pages of docs load scripts from the web.
     app = FastAPI(title="pyllmtp", version=__version__, docs_url=None, redoc_url=None)
-    app.router.route_class, app.state.notices = BodyRoute, service.notices
-    settings = service.settings
-    for group in generation, tokens, embeddings, status, slots:
-        group.add_routes(app.router, service)
+    app.router.route_class, app.state.notices = BodyRoute, notices
+    add_routes(app.router)
     open_paths = {*status.HEALTH_PATHS, *page.add_routes(app.router, settings.page_folder)}
     for kind in HTTPException, RequestValidationError, PyllmtpError, Exception:
         app.add_exception_handler(kind, _handle)

@@ -42,11 +42,7 @@ class BodyRoute(APIRoute):
         adapter = TypeAdapter(kind)
 
         async def handle(request: Request) -> Response:
-            data = await _read(request)
-            warnings = request.state.warnings = ReplyWarnings(request.app.state.notices)
-            arguments = adapter, data, warnings
-            is_small = len(data) < _INLINE_BYTES
-            body = _parse(*arguments) if is_small else await asyncio.to_thread(_parse, *arguments)
+            data, body = await read_body(request, adapter)
             if len(data) * (getattr(body, "n", None) or 1) > MAX_BODY_BYTES:
                 raise HTTPException(
                     413, f"A body's size times its n may be {MAX_BODY_BYTES >> 20} MiB. Lower n."
@@ -57,6 +53,15 @@ class BodyRoute(APIRoute):
             return await while_connected(work, request.receive) or Response(status_code=499)
 
         return handle
+
+
+async def read_body(request: Request, adapter: TypeAdapter[Result]) -> tuple[bytes, Result]:
+    """Sets the request's `state.warnings`."""
+    data = await _read(request)
+    warnings = request.state.warnings = ReplyWarnings(request.app.state.notices)
+    if len(data) < _INLINE_BYTES:
+        return data, _parse(adapter, data, warnings)
+    return data, await asyncio.to_thread(_parse, adapter, data, warnings)
 
 
 async def while_connected(work: Coroutine[Any, Any, Result], receive: Receive) -> Result | None:
@@ -100,7 +105,7 @@ async def _read(request: Request) -> bytes:
     return bytes(data) or b"{}"
 
 
-def _parse(adapter: TypeAdapter[Any], data: bytes, warnings: ReplyWarnings) -> object:
+def _parse(adapter: TypeAdapter[Result], data: bytes, warnings: ReplyWarnings) -> Result:
     try:
         text = data.decode(json.detect_encoding(data))
         data = _HALF_CHARACTER.sub(lambda found: found[1] or "\ufffd", text).encode()

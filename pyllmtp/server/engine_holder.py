@@ -2,17 +2,16 @@
 
 import asyncio
 import logging
-import tempfile
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from time import monotonic
-from typing import IO
 
 from starlette.exceptions import HTTPException
 
 from pyllmtp.engine import Engine
-from pyllmtp.errors import PyllmtpError, SessionError
+from pyllmtp.errors import PyllmtpError
+from pyllmtp.server.kept_conversations import KeptConversations
 
 logger = logging.getLogger("pyllmtp")
 
@@ -25,7 +24,7 @@ class EngineHolder:
         self._woken: Engine | None = None
         self._n_users, self._last_use = 0, monotonic()
         self._change: asyncio.Future[None] | None = None  # falling asleep, or waking
-        self._session: IO[bytes] | None = None  # it has no name, so it goes when the process does
+        self._conversations = KeptConversations()
         self.is_asleep = False
         self.wake_failure = ""  # until a wake succeeds
 
@@ -70,15 +69,10 @@ class EngineHolder:
     def close(self) -> None:
         if self.is_loaded:
             self.engine.close()
-        if self._session:
-            self._session.close()
+        self._conversations.close()
 
     def _sleep(self) -> None:
-        try:
-            self._session = tempfile.TemporaryFile()  # noqa: SIM115 (the wake closes it)
-            self.engine.save_session(self._session)
-        except (PyllmtpError, OSError) as error:
-            logger.warning("The conversations could not be kept for after the sleep. %s", error)
+        self._conversations.save(self.engine)
         self.engine.close()
         logger.info("Asleep: the model is unloaded until the next request.")
 
@@ -89,13 +83,7 @@ class EngineHolder:
         except PyllmtpError as error:
             self.wake_failure = f"The model could not be loaded again. {error}"
             raise HTTPException(503, self.wake_failure) from None
-        session, self._session, self.wake_failure = self._session, None, ""
-        if session:
-            with session:
-                try:
-                    session.seek(0)
-                    self._woken.load_session(session)
-                except SessionError as error:
-                    logger.warning("The conversations from before the sleep are lost. %s", error)
+        self.wake_failure = ""
+        self._conversations.restore(self._woken)
         self.is_asleep = False
         logger.info("Awake.")

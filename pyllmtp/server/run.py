@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import uvicorn
+from fastapi import FastAPI
 
 from pyllmtp.engine import Engine
 from pyllmtp.errors import PyllmtpError
@@ -19,12 +20,10 @@ _SPARE_THREADS = 64  # besides one for each request that may wait, so that none 
 _IDLE_CONNECTION = 600  # seconds; longer than clients keep one, so that they never reuse a dead one
 
 
-class Server(uvicorn.Server):
-    def __init__(self, loading: Future[Engine], settings: Settings, verbose: bool = False) -> None:
-        self._service = Service(loading, settings)
-        self.failure: PyllmtpError | None = None  # of a device, if that ended the server
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: FastAPI, settings: Settings, verbose: bool) -> None:
         config = uvicorn.Config(
-            make_app(self._service),
+            app,
             log_config=None,
             log_level="info" if verbose else "warning",
             lifespan="off",
@@ -35,12 +34,19 @@ class Server(uvicorn.Server):
             ssl_certfile=settings.tls[1] if settings.tls else None,
         )
         super().__init__(config)
-        loading.add_done_callback(self._exit_on_failure)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """The command installs its own handlers."""
         yield
+
+
+class Server(HttpServer):
+    def __init__(self, loading: Future[Engine], settings: Settings, verbose: bool = False) -> None:
+        self._service = Service(loading, settings)
+        self.failure: PyllmtpError | None = None  # of a device, if that ended the server
+        super().__init__(make_app(self._service), settings, verbose)
+        loading.add_done_callback(self._exit_on_failure)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # First, so that running requests end instead of being awaited. The default threads may all

@@ -51,7 +51,7 @@ def launched(*flags, **popen):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen) as process:
         try:
             process.said = ""
-            while "Loaded" not in process.said:
+            while not re.search("Loaded|Ready to load", process.said):
                 line = process.stderr.readline()
                 assert line, process.said
                 process.said += line

@@ -63,9 +63,9 @@ def test_short_forms_and_variables():
 
 def test_what_we_lack_is_refused_by_name(capsys, monkeypatch):
     with pytest.raises(SystemExit):
-        main(["serve", "-m", "x.gguf", "--models-dir", "a", "-nkvx", "--absent"])
+        main(["serve", "-m", "x.gguf", "--tools", "a", "-nkvx", "--absent"])
     said = capsys.readouterr().err
-    assert "has no -nkvx, --absent" in said and "--models-dir is not supported" in said
+    assert "has no -nkvx, --absent" in said and "--tools is not supported" in said
     monkeypatch.setenv("LLAMA_ARG_CONTEXT_SHIFT", "1")
     assert main(["serve", "-m", "x.gguf"]) == 1
     assert "LLAMA_ARG_CONTEXT_SHIFT" in capsys.readouterr().err
