@@ -12,6 +12,10 @@ _FIGURES = (
     "{first_token_seconds:.2f} s, acceptance {acceptance_rate:.0%}, {tokens_per_round:.2f} tokens "
     "a round"
 )
+_NO_BASELINE = (
+    "--benchmark-compare found no baseline for this test. Save one with --benchmark-autosave, on "
+    "the code to compare with."
+)
 
 
 @pytest.fixture
@@ -38,9 +42,9 @@ def pyllmtp_benchmark(request: pytest.FixtureRequest) -> Callable[..., dict[str,
         summary.append(f"{request.node.name}: {_FIGURES.format(**figures)}")
         if benchmark.disabled:  # it ran one repetition, which is too few to compare
             return figures
-        baselines, failures = list(_baselines(request)), []
+        baselines, failures = list(_baselines(request)), list[str]()
         if request.config.getoption("benchmark_compare") and not baselines:
-            summary.append("  Nothing was compared: the saved run does not have this test.")
+            pytest.fail(_NO_BASELINE, pytrace=False)
         for baseline in baselines:
             worse = gate.regressions(now, baseline)
             changes = describe_changes(*map(_facts, (baseline, now)))

@@ -41,6 +41,12 @@ def peer_name(binary: Path) -> str:
     return "ik_llama.cpp" if "--run-time-repack" in _usage(binary) else "llama-server"
 
 
+def peer_version(binary: Path) -> str:
+    shown = subprocess.run([binary, "--version"], capture_output=True, timeout=60, check=False)
+    found = re.search(rb"^version: *(.+)", shown.stdout + shown.stderr, re.MULTILINE)
+    return found[1].decode(errors="replace").strip() if found else "unknown"
+
+
 def best_flags(binary: Path, depth: int, sampled: bool = False) -> list[str]:
     """The fastest way that we know to run this peer with a draft depth."""
     if peer_name(binary) == "ik_llama.cpp":

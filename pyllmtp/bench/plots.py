@@ -14,6 +14,8 @@ from pyllmtp.bench.rows import Row
 from pyllmtp.bench.sweep import SETUP_FIELDS, US
 
 _SPEED = "decode, tokens a second"
+_N_COLOURS = 10  # after these matplotlib repeats its colours, so the marker or the hatch changes
+_MARKERS, _HATCHES = "os^DvPX*<>", ("", "///", "...", "xxx", "---", "ooo")
 _BY_CONTEXT = {  # a row's figure, and its label
     "speed_by_context.png": ("decode_tps", _SPEED),
     "prefill_by_context.png": ("prompt_tps", "prefill, tokens a second"),
@@ -94,32 +96,38 @@ def _by_depth(axes: Any, groups: dict[str, list[Row]]) -> None:
     beside = {
         d: [n for n, rows in groups.items() if any(r["depth"] == d for r in rows)] for d in depths
     }
-    for label, rows in groups.items():
+    for i, (label, rows) in enumerate(groups.items()):
         places = [
             depths.index(depth)
             + width * (beside[depth].index(label) - (len(beside[depth]) - 1) / 2)
             for depth in (row["depth"] for row in rows)
         ]
         speeds, errors = _speeds(rows)
-        axes.bar(places, speeds, width, yerr=errors, label=label, error_kw={"linewidth": 1})
+        hatch = _HATCHES[i // _N_COLOURS % len(_HATCHES)]
+        look = {"hatch": hatch, "error_kw": {"linewidth": 1}}
+        axes.bar(places, speeds, width, yerr=errors, label=label, **look)
     axes.set_xticks(range(len(depths)), depths)
     axes.set_xlabel("draft depth")
 
 
 def _by_context(axes: Any, groups: dict[str, list[Row]], measure: str) -> None:
-    for label, rows in groups.items():
+    for i, (label, rows) in enumerate(groups.items()):
         rows.sort(key=lambda row: row["prompt_tokens"])
         speeds, errors = _speeds(rows, measure)
-        line = "o-" if rows[0]["engine"] == US else "s--"
+        line = _marker(i) + ("-" if rows[0]["engine"] == US else "--")
         axes.errorbar([row["prompt_tokens"] for row in rows], speeds, errors, fmt=line, label=label)
 
 
 def _by_position(axes: Any, groups: dict[str, list[Row]]) -> None:
-    for label, (row, *_) in groups.items():
+    for i, (label, (row, *_)) in enumerate(groups.items()):
         shares = [100 * share for share in row["acceptance_by_position"]]
-        axes.plot(range(1, len(shares) + 1), shares, "o-", label=label.strip())
+        axes.plot(range(1, len(shares) + 1), shares, f"{_marker(i)}-", label=label.strip())
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.set(xlabel="position in the draft", ylabel="accepted, % of rounds", ylim=(0, 102))
+
+
+def _marker(index: int) -> str:
+    return _MARKERS[index // _N_COLOURS % len(_MARKERS)]
 
 
 def _speeds(rows: list[Row], measure: str = "decode_tps") -> tuple[list[float], list[list[float]]]:

@@ -23,7 +23,9 @@ class EnergyMeter:
         zones = root.glob("sys/class/powercap/intel-rapl:?")
         packages = [zone for zone in zones if system_value(zone / "name").startswith("package")]
         self._counters = {zone: _number(zone / "energy_uj") for zone in packages}
-        self._cards = list(root.glob("sys/class/drm/card?/device/hwmon/hwmon*"))
+        cards = root.glob("sys/class/drm/card?/device/hwmon/hwmon*")
+        has_package = any(value is not None for value in self._counters.values())
+        self._cards = [card for card in cards if not (has_package and _is_apu(card))]
         self._nvidia = shutil.which("nvidia-smi")
         self.joules: dict[str, float] = {}
         self._over, self._last = threading.Event(), perf_counter()
@@ -70,6 +72,11 @@ def host_memory(pid: int) -> int:
 
 def free_gpu_memory() -> int:
     return sum(device.memory()[0] for device in local_devices() if "GPU" in device.kind)
+
+
+def _is_apu(card: Path) -> bool:
+    """Its power is the whole package's. Only an APU reports the north bridge's voltage."""
+    return system_value(card / "in1_label") == "vddnb"
 
 
 def _number(path: Path) -> int | None:

@@ -20,6 +20,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from pyllmtp.bench.comparison import Comparison
 from pyllmtp.bench.engines import ADAPTIVE, OFF
+from pyllmtp.bench.peer import peer_name, peer_version
 from pyllmtp.bench.remote import Remote, remote_table
 from pyllmtp.bench.report import Results, for_terminal, read_results, sweep_table, write_results
 from pyllmtp.bench.rows import Row, Samples, summarize
@@ -38,6 +39,10 @@ _NAMES = "chat", "coding", "edit", "agent", "long"
 _SAMPLING = (
     "temperature top_k top_p min_p repeat_penalty presence_penalty frequency_penalty".split()
 )
+_OWN_HELP = {
+    "--temperature": "Default: 0, so that each repetition writes the same text.",
+    "--api-key": "With --url, that server's key.",
+}
 _CHARACTERS_A_TOKEN = 3  # in the long workload's text, for a server whose tokenizer we lack
 
 
@@ -79,6 +84,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--request-rate", type=float, default=math.inf, help="Conversations begun each second.")
     add("--num-prompts", type=int, help="Conversations of each workload. Default: 4 a client.")
     add_launch_flags(parser, f"{MODEL_HELP} Repeat -m to compare. With --url, the model's name.")
+    for flag, text in _OWN_HELP.items():
+        parser._option_string_actions[flag].help = text
 
 
 @each_message_once()
@@ -191,6 +198,7 @@ def _local(
         "prefill threads": usable_threads(threads["n_threads_batch"] or threads["n_threads"]),
     }
     settings |= {
+        "peers": [f"{peer_name(peer)} {peer_version(peer)}" for peer in peers],
         "turns": turns,
         **{name: str(value) for name, value in sampling.items()},
         "quick": args.quick,

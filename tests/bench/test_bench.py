@@ -3,8 +3,10 @@ import random
 import time
 
 import pytest
+from matplotlib.figure import Figure
 
 from pyllmtp.bench import engines
+from pyllmtp.bench.plots import _by_position
 from pyllmtp.bench.remote import TimedReply, figures
 from pyllmtp.bench.rows import summarize
 from pyllmtp.bench.sensors import EnergyMeter
@@ -222,3 +224,28 @@ def test_energy_from_a_counter_that_wraps_and_from_a_gpu(tmp_path, monkeypatch):
     with EnergyMeter(tmp_path / "absent") as meter:
         pass
     assert not meter.joules
+
+
+@pytest.mark.parametrize("has_rapl", [False, True])
+def test_an_apus_power_counts_once(tmp_path, has_rapl):
+    cpu, gpu = "sys/class/powercap/intel-rapl:0", "sys/class/drm/card1/device/hwmon/hwmon4"
+    values = {f"{gpu}/power1_average": 10**8, f"{gpu}/in1_label": "vddnb", f"{cpu}/name": "package"}
+    for name, value in (values | ({f"{cpu}/energy_uj": 0} if has_rapl else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{value}\n")
+    with EnergyMeter(tmp_path) as meter:
+        pass
+    assert [*meter.joules] == ["cpu" if has_rapl else "gpu"]
+
+
+def test_no_two_of_many_lines_look_alike():
+    axes = Figure().subplots()
+    _by_position(axes, {str(i): [{"acceptance_by_position": [0.5]}] for i in range(25)})
+    assert len({(line.get_color(), line.get_marker()) for line in axes.lines}) == 25
+
+
+def test_the_help_has_the_defaults_that_bench_uses(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert "--temperature X Default: 0," in text and "that server's key" in text

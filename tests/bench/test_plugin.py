@@ -44,6 +44,11 @@ def test_a_baseline_is_saved_and_a_failure_names_the_cause(tmp_path):
         assert cause in worse.stdout
 
 
+def test_a_comparison_with_no_baseline_fails(tmp_path):
+    compared = run(tmp_path, "", "--benchmark-compare")
+    assert compared.returncode == 1 and "found no baseline" in compared.stdout
+
+
 def test_an_unused_plugin_does_not_import_pyllmtp(tmp_path):
     test = "import sys\ndef test_it():\n    assert 'pytest_pyllmtp' in sys.modules\n"
     (tmp_path / "test_it.py").write_text(f"{test}    assert 'pyllmtp' not in sys.modules\n")
