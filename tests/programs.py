@@ -1,5 +1,6 @@
 """Programs that some tests need, and that the README does not ask anyone to install."""
 
+import importlib
 import os
 import shutil
 
@@ -12,3 +13,12 @@ def program(name):
         stop = pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip
         stop(f"this test needs the program {name}, which is not installed")
     return path
+
+
+def package(name):
+    """The same for a Python package that is too large for the `dev` extra."""
+    return (
+        importlib.import_module(name)
+        if os.environ.get("REQUIRE_PROGRAMS")
+        else pytest.importorskip(name)
+    )

@@ -1,9 +1,11 @@
 """`pyllmtp.compat`, against the README and the types of the pinned llama-cpp-python."""
 
 import json
+import pickle
 import re
 import subprocess
 import sys
+from itertools import islice
 from types import ModuleType
 
 import numpy as np
@@ -11,9 +13,10 @@ import pytest
 from pydantic import TypeAdapter
 
 import pyllmtp.compat
-from pyllmtp import InvalidOptionError, ModelLoadError, UnsupportedError
+from pyllmtp import InvalidOptionError, ModelLoadError, PyllmtpError, UnsupportedError
 from pyllmtp.compat import Llama, LlamaGrammar, LogitsProcessorList, StoppingCriteriaList
 from pyllmtp.compat.arguments import engine_options
+from pyllmtp.compat.llama_cache import LlamaDiskCache, LlamaRAMCache
 from pyllmtp.compat.llama_chat_format import Llava15ChatHandler
 from pyllmtp.models.demo import demo_model
 from pyllmtp.notices import Notices
@@ -156,19 +159,50 @@ def test_a_chat_handler_brings_the_projector():
 def test_the_constructors_arguments():
     given = {"use_mmap": False, "use_mlock": True, "type_k": 8, "n_batch": 8, "numa": False}
     given |= {"lora_path": "a", "lora_scale": 0.5, "chat_format": "llama-3", "rope_scaling_type": 2}
-    assert engine_options(given | {"logits_all": True, "n_max": 2}, Notices()) == {
+    assert engine_options("m", given | {"logits_all": True, "n_max": 2}, Notices()) == {
         **{"n_ctx": 512, "n_gpu_layers": 0, "mmproj": None, "load_mode": "mlock", "n_max": 2},
-        **{"cache_type_k": "q8_0", "n_batch": 32, "n_ubatch": 32, "lora": [("a", 0.5)]},
+        **{"cache_type_k": "q8_0", "n_batch": 8, "n_ubatch": 8, "lora": [("a", 0.5)]},
         **{"chat_template": "llama3", "rope_scaling": "yarn"},
     }
 
 
+def test_a_tokenizer_and_tokens_one_by_one(llm):
+    tokenizer = Llama(demo_model(), vocab_only=True, verbose=False).tokenizer()
+    tokens = llm.generate(tokenizer.encode("1, 2, 3,"), temp=0, penalize_nl=True)
+    assert tokenizer.decode([*islice(tokens, 5)]) == " 4, 5"
+    assert tokenizer.tokenize(b"<|im_end|>") == [llm.token_eos()]
+
+
+def test_caches_and_states_keep_prompts(tmp_path):
+    def n_cached(llama):
+        return llama("Lamps and ladders. " * 30, max_tokens=1)["timings"]["cache_n"]
+
+    first, second, third = (Llama(synthetic(), verbose=False) for _ in range(3))
+    first.set_cache(LlamaDiskCache(tmp_path))
+    assert n_cached(first) == 0
+    second.load_state(pickle.loads(pickle.dumps(first.save_state())))
+    first.close()
+    second.set_cache(LlamaRAMCache())
+    (tmp_path / "file").touch()
+    with pytest.raises(PyllmtpError, match="cache_dir"):
+        second.set_cache(LlamaDiskCache(tmp_path / "file"))
+    third.set_cache(LlamaDiskCache(tmp_path))
+    assert n_cached(second) > 100 and n_cached(third) > 100
+
+
+def test_attention_type_changes_an_embedding():
+    kinds = -1, pyllmtp.compat.LLAMA_ATTENTION_TYPE_NON_CAUSAL
+    how = {"embedding": True, "pooling_type": pyllmtp.compat.LLAMA_POOLING_TYPE_MEAN}
+    rows = [Llama(demo_model(), attention_type=kind, **how).embed("One two") for kind in kinds]
+    assert rows[0] != pytest.approx(rows[1], abs=1e-3)
+
+
 def test_what_it_cannot_do_raises_by_name(llm):
-    for name, value in {"vocab_only": True, "chat_format": "alpaca", "chat_handler": print}.items():
+    for name, value in {"tokenizer": len, "chat_format": "alpaca", "chat_handler": print}.items():
         with pytest.raises(UnsupportedError, match=name):
             Llama(demo_model(), **{name: value})
-    with pytest.raises(AttributeError, match=r"Llama\.save_state is not supported"):
-        llm.save_state()
+    with pytest.raises(AttributeError, match=r"Llama\.eval is not supported"):
+        llm.eval([1])
     with pytest.raises(InvalidOptionError, match="'temprature'"):
         llm("Hi", temprature=1)
     with pytest.raises(ValueError, match="n_ctx"):

@@ -6,6 +6,7 @@ from typing import Any
 
 from pyllmtp.compat.llama_chat_format import template_of
 from pyllmtp.errors import InvalidOptionError, UnsupportedError
+from pyllmtp.models.locate import Locator
 from pyllmtp.notices import Notices
 
 _CACHE_TYPES = {0: "f32", 1: "f16", 2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0"}
@@ -34,27 +35,36 @@ _ENUMS = {
     "numa": ("numa", "GGML_NUMA_STRATEGY", _numbered("disabled distribute isolate numactl", 0)),
 }
 RANDOM_SEED = 2**32 - 1
-CONSTANTS = {"LLAMA_DEFAULT_SEED": RANDOM_SEED} | {
+CONSTANTS = {"LLAMA_DEFAULT_SEED": RANDOM_SEED, "LLAMA_ATTENTION_TYPE_UNSPECIFIED": -1}
+CONSTANTS |= {"LLAMA_ATTENTION_TYPE_CAUSAL": 0, "LLAMA_ATTENTION_TYPE_NON_CAUSAL": 1}
+CONSTANTS |= {
     f"{prefix}_{name.upper()}": number
     for _, prefix, names in _ENUMS.values()
     for number, name in names.items()
 }
 _RENAMED = {"embedding": "embeddings", "kv_overrides": "override_kv", "rpc_servers": "rpc"}
 _DEFAULTS = {"n_ctx": 512, "n_gpu_layers": 0, "mmproj": None}
-_IGNORED = "f16_kv logits_all lora_base mul_mat_q no_perf swa_full".split()
-_REFUSED = {
-    "tokenizer": "The GGUF file's own is always used.",
-    "vocab_only": "Leave it out; the weights are mapped, so the load is quick.",
-    "attention_type": "Set the file's attention.causal key in kv_overrides.",
-}
+_IGNORED = "device f16_kv logits_all lora_base mul_mat_q no_perf swa_full".split()
+# LangChain passes these unasked, with n_parts. Its RoPE is Llama 2's, and spoils newer models.
+_LANGCHAINS_DEFAULTS = {"n_batch": 8, "rope_freq_base": 10000.0, "rope_freq_scale": 1.0}
+_ONLY_TO_TOKENIZE = {"devices": "none", "load_mode": "mmap", "spec_type": "none"}
 
 
-def engine_options(arguments: Mapping[str, Any], notices: Notices) -> dict[str, Any]:
+def engine_options(
+    model: str | os.PathLike[str], arguments: Mapping[str, Any], notices: Notices
+) -> dict[str, Any]:
     """What is not translated here goes to `Engine` as it is, so its own options work too."""
     given = {_RENAMED.get(k, k): value for k, value in arguments.items() if value is not None}
-    for name, remedy in _REFUSED.items():
-        if given.pop(name, False) not in (False, -1):
-            raise UnsupportedError(f"{name} is not supported. {remedy}")
+    if given.pop("tokenizer", None):
+        raise UnsupportedError("tokenizer is not supported. The GGUF file's own is always used.")
+    if given.pop("n_parts", None) is not None:
+        given = {k: v for k, v in given.items() if (k, v) not in _LANGCHAINS_DEFAULTS.items()}
+    if given.pop("vocab_only", False):
+        given = _ONLY_TO_TOKENIZE | given
+    if (attention := given.pop("attention_type", -1)) != -1:
+        architecture = Locator([model], None, update=False).model(model).file.architecture
+        causal = {f"{architecture}.attention.causal": attention == 0}
+        given["override_kv"] = causal | given.get("override_kv", {})
     for name in _IGNORED:
         if given.pop(name, None):
             notices.log(f"Ignoring {name}, which does not change the answer.")

@@ -1,6 +1,6 @@
 """Runs a call of llama-cpp-python's as the server runs a request, and builds the same reply."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ Kind = TypeVar("Kind", bound=Fields)
 
 # llama-cpp-python does not read a model file's sampling defaults.
 _SAMPLING = {"top_k": 40, "top_p": 0.95, "min_p": 0.05, "repeat_penalty": 1.0, "mirostat": 0}
+_TOOL_CHOICES = "auto", "none", "required"
 _CALLBACKS = {"logits_processor": LogitsProcessorList, "stopping_criteria": StoppingCriteriaList}
 
 
@@ -40,6 +41,8 @@ def complete_text(engine: Engine, model: str, arguments: Mapping[str, Any]) -> A
 
 def complete_chat(engine: Engine, model: str, arguments: Mapping[str, Any]) -> Answer:
     fields, callbacks = _in_our_words(arguments)
+    if isinstance(name := fields.get("tool_choice"), str) and name not in _TOOL_CHOICES:
+        fields["tool_choice"] = {"type": "function", "function": {"name": name}}  # from LangChain
     job = (body := _validated(ChatBody, fields)).job()
     # As in llama-cpp-python: reasoning stays in the content, and a constrained answer has none.
     is_forced = job.options.get("tool_choice", "auto") not in ("auto", "none")
@@ -49,6 +52,16 @@ def complete_chat(engine: Engine, model: str, arguments: Mapping[str, Any]) -> A
     if body.stream:
         return _chat_events(reply, engine.stream_chat(job.messages or (), job.tools, **request))
     return _whole(reply, engine.chat(job.messages or (), job.tools, **request))
+
+
+def generate_tokens(
+    engine: Engine, tokens: Sequence[int], arguments: Mapping[str, Any]
+) -> Iterator[int]:
+    fields, callbacks = _in_our_words(arguments)
+    request = _validated(TextBody, fields | {"prompt": ""}).job().request(engine, callbacks)
+    with closing(engine.stream(tokens, **request)) as chunks:
+        for chunk in chunks:
+            yield from chunk.token_ids
 
 
 def _validated(kind: type[Kind], fields: Json) -> Kind:
@@ -70,7 +83,8 @@ def _in_our_words(arguments: Mapping[str, Any]) -> tuple[Json, Json]:
         for name, as_one in _CALLBACKS.items()
         if (given := fields.pop(name, None))
     }
-    fields.pop("tfs_z", None)  # llama.cpp no longer has that sampler, so it has no effect there
+    for name in "tfs_z", "penalize_nl":  # llama.cpp no longer has them, so they do nothing there
+        fields.pop(name, None)
     fields["mirostat"] = fields.pop("mirostat_mode", fields["mirostat"])
     for name, lowest in ("temperature", 0), ("top_k", 0), ("max_tokens", -1):
         if isinstance(value := fields.get(name), int | float) and value <= 0:

@@ -2,28 +2,38 @@
 
 import os
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from io import BytesIO
+from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
 from pyllmtp.apis.replies.embeddings import openai_embeddings
 from pyllmtp.apis.requests.fields import Json
 from pyllmtp.compat.arguments import CONSTANTS, RANDOM_SEED, engine_options
-from pyllmtp.compat.completions import complete_chat, complete_text
+from pyllmtp.compat.completions import complete_chat, complete_text, generate_tokens
+from pyllmtp.compat.llama_cache import LlamaDiskCache, LlamaRAMCache
+from pyllmtp.compat.llama_tokenizer import LlamaTokenizer
 from pyllmtp.compat.pretrained import HUB_ARGUMENTS, find_file
 from pyllmtp.engine import Engine
-from pyllmtp.errors import ContextOverflowError
+from pyllmtp.errors import ContextOverflowError, PyllmtpError, UnsupportedError
 from pyllmtp.frontend.embeddings import normalized
 from pyllmtp.llama import Floats
 from pyllmtp.notices import Notices
 
-_TOKEN_BY_TOKEN = "Use a stream, with a logits_processor to see the logits."
+_TOKEN_BY_TOKEN = "Use generate, with a logits_processor to see the logits."
 _UNSUPPORTED = {
-    **dict.fromkeys("eval eval_logits eval_tokens generate sample scores".split(), _TOKEN_BY_TOKEN),
-    **dict.fromkeys(["save_state", "load_state"], "Use .engine.save_session and load_session."),
+    **dict.fromkeys("eval eval_logits eval_tokens sample scores".split(), _TOKEN_BY_TOKEN),
     **dict.fromkeys(["ctx", "model"], "llama.cpp's own objects are not exposed."),
-    "set_cache": "The prefix cache is always on. See the options cache_ram_mib and cache_dir.",
-    "tokenizer": "Use tokenize and detokenize.",
 }
+
+
+@dataclass(frozen=True)
+class LlamaState:
+    """It can be pickled."""
+
+    session: bytes
+    seeds: tuple[Any, ...]
 
 
 class Llama:
@@ -40,11 +50,13 @@ class Llama:
     ) -> None:
         self._notices, self._repeat_last_n = Notices(), last_n_tokens_size
         self.model_path, self.verbose = os.fspath(model_path), verbose
+        self._model = model_path
         self.chat_format: str | None = arguments.get("chat_format")
         self.set_seed(seed)
-        options = {"progress": verbose} | engine_options(arguments, self._notices)
-        self._has_cache_dir = "cache_dir" in options
-        self.engine = Engine(model_path, **options)  # type: ignore[arg-type]
+        self._options = {"progress": verbose} | engine_options(model_path, arguments, self._notices)
+        self.cache: LlamaRAMCache | LlamaDiskCache | None = None
+        self.engine = self._open(None)
+        self.context_params = SimpleNamespace(n_ctx=self.engine.n_ctx)  # LlamaIndex reads it
         self.metadata = {
             key: str(value).lower() if isinstance(value, bool) else str(value)
             for key, value in self.engine.metadata.items()
@@ -87,6 +99,14 @@ class Llama:
             return map(ChatCompletionChunk.model_validate, answer)
         return ChatCompletion.model_validate(answer)
 
+    def generate(
+        self, tokens: Sequence[int], *, temp: float = 0.8, reset: bool = True, **arguments: Any
+    ) -> Iterator[int]:
+        """The last token is the one that ends the turn, or fills the context."""
+        if not reset:
+            raise UnsupportedError("reset=False is not supported. Give all the tokens so far.")
+        return generate_tokens(self.engine, tokens, self._with(temp, arguments))
+
     def create_embedding(self, input: str | Sequence[str], model: str | None = None) -> Json:
         rows, n_tokens = self._embed(input, -1, True)
         return openai_embeddings(rows, model or self.model_path, n_tokens)
@@ -112,11 +132,36 @@ class Llama:
         data = b"".join(self.engine.token_bytes(tokens, special=special))
         return data.removeprefix(b" ") if [*tokens[:1]] == [self.token_bos()] else data
 
+    def tokenizer(self) -> LlamaTokenizer:
+        return LlamaTokenizer(self)
+
+    def set_cache(self, cache: LlamaRAMCache | LlamaDiskCache | None) -> None:
+        """The engine takes these settings when it loads, so it is loaded again."""
+        if not isinstance(cache, LlamaRAMCache | LlamaDiskCache | None):
+            raise UnsupportedError("set_cache takes a LlamaRAMCache or a LlamaDiskCache of ours.")
+        state = self.save_state()
+        self.engine.close()
+        try:
+            self.engine, self.cache = self._open(cache), cache
+        except PyllmtpError:
+            self.engine = self._open(self.cache)
+            raise
+        finally:
+            self.load_state(state)
+
+    def save_state(self) -> LlamaState:
+        self.engine.save_session(file := BytesIO())
+        return LlamaState(file.getvalue(), self._seeds.getstate())
+
+    def load_state(self, state: LlamaState) -> None:
+        self.engine.load_session(BytesIO(state.session))
+        self._seeds.setstate(state.seeds)
+
     def set_seed(self, seed: int | None) -> None:
         self._seeds = random.Random(None if seed in (-1, RANDOM_SEED) else seed)
 
     def reset(self) -> None:
-        if not self._has_cache_dir:  # which a reset must not erase
+        if not (self.cache or "cache_dir" in self._options):  # which a reset must not erase
             self.engine.erase_slot(0)
 
     def n_ctx(self) -> int:
@@ -145,6 +190,10 @@ class Llama:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"Llama.{name} is not supported. {_UNSUPPORTED.get(name, '')}".strip())
+
+    def _open(self, cache: LlamaRAMCache | LlamaDiskCache | None) -> Engine:
+        options: dict[str, Any] = self._options | (cache.options() if cache else {})
+        return Engine(self._model, **options)
 
     def _with(self, temperature: float, arguments: Json) -> Json:
         """As in llama-cpp-python, a call with no seed takes the next from the constructor's."""
