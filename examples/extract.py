@@ -18,6 +18,6 @@ class Person(BaseModel):
 question = "Give the name and the age as JSON: Ada is 36 years old."
 with Engine(sys.argv[1] if len(sys.argv) > 1 else "demo", n_ctx=2048) as engine:
     messages = [{"role": "user", "content": question}]
-    out = engine.chat(messages, json_schema=Person.model_json_schema(), temperature=0)
+    out = engine.chat(messages, json_schema=Person, temperature=0)
 
-print(Person.model_validate_json(out.text))
+print(out.parsed)

@@ -1,8 +1,10 @@
 """The public class. `load/` puts it together, and `frontend/` does the work of its calls."""
 
+import asyncio
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -11,6 +13,7 @@ from pyllmtp.chat.messages import Message
 from pyllmtp.chat.prompt import Tools
 from pyllmtp.decode.engine_loop import AsyncStream
 from pyllmtp.errors import InvalidOptionError
+from pyllmtp.frontend.batches import run_batch
 from pyllmtp.frontend.embeddings import Embeddings, Scales, Texts
 from pyllmtp.frontend.generation import Generation
 from pyllmtp.frontend.inputs import InputProcessor, PromptInput
@@ -58,17 +61,24 @@ class Engine:
 
     def generate(self, prompt: PromptInput, **request: Unpack[RequestOptions]) -> Completion:
         """Continue a string or a list of token ids."""
-        return self.generate_batch([prompt], **request)[0]
+        return self._generation.complete(self._generation.text(prompt, request, False))
 
     def generate_batch(
-        self, prompts: Iterable[PromptInput], **request: Unpack[RequestOptions]
-    ) -> list[Completion]:
-        """Continue each prompt, `n_parallel` at a time."""
-        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
-            raise InvalidOptionError("generate_batch takes a list of prompts. For one, generate().")
-        return self._generation.complete(
-            [self._generation.text(prompt, request, False) for prompt in prompts]
-        )
+        self,
+        prompts: Iterable[PromptInput],
+        *,
+        return_exceptions: bool = False,
+        progress: bool = False,
+        **request: Unpack[RequestOptions],
+    ) -> list[Any]:
+        """A `Completion` for each prompt, `n_parallel` at a time.
+
+        If rows fail, the others still run. The first error is then raised, with its `row` and all
+        the `results`. With `return_exceptions` the errors stand in their rows instead.
+        """
+        resolve(RequestOptions, request)  # a bad option is no one row's fault
+        prepare = partial(self._generation.text, options=request, streamed=False)
+        return run_batch(self._generation, prompts, prepare, return_exceptions, progress)
 
     def stream(
         self, prompt: PromptInput, **request: Unpack[RequestOptions]
@@ -80,9 +90,22 @@ class Engine:
         self, messages: Messages, tools: Tools = None, **request: Unpack[ChatOptions]
     ) -> Completion:
         """Answer messages in OpenAI's form. A last message of the assistant's is continued."""
-        return self._generation.complete([self._generation.chat(messages, tools, request, False)])[
-            0
-        ]
+        return self._generation.complete(self._generation.chat(messages, tools, request, False))
+
+    def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        tools: Tools = None,
+        *,
+        return_exceptions: bool = False,
+        progress: bool = False,
+        **request: Unpack[ChatOptions],
+    ) -> list[Any]:
+        """As `generate_batch`, for a list of messages in each row."""
+        resolve(ChatOptions, request)
+        tools = [*tools] if isinstance(tools, Iterator) else tools
+        prepare = partial(self._generation.chat, tools=tools, options=request, streamed=False)
+        return run_batch(self._generation, conversations, prepare, return_exceptions, progress)
 
     def stream_chat(
         self, messages: Messages, tools: Tools = None, **request: Unpack[ChatOptions]
@@ -262,6 +285,12 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
 
     def _embeddings(self) -> Embeddings:
         return Embeddings(self._loaded, self._inputs)

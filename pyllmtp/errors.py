@@ -1,8 +1,14 @@
 """The errors that pyllmtp raises. After any of them an open engine still works."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class PyllmtpError(Exception):
     """The base of all our errors."""
+
+    row: int | None = None  # in a batch, the one that failed
+    results: Sequence[Any] = ()  # if a batch raised it: each row's Completion or error
 
 
 class ModelLoadError(PyllmtpError):

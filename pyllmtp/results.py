@@ -95,7 +95,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Chunk:
-    """The output of one round. Only the last has `finish_reason`, `stats`, `stop`, `warnings`."""
+    """The output of one round. Only the last has the fields that tell of the whole answer."""
 
     text: str
     token_ids: list[int]
@@ -109,6 +109,7 @@ class Chunk:
     sources: list[str] = field(default_factory=list)
     drafted: int = 0  # draft tokens that were verified, kept or not
     warnings: list[str] = field(default_factory=list)
+    parsed: Any = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop: str | None = None  # the stop string that ended it
     warnings: list[str] = field(default_factory=list)  # of input that was not used as given
+    parsed: Any = None  # if `json_schema` was a pydantic class, and the answer is whole JSON
 
     @classmethod
     def of(cls, stream: Iterable[Chunk]) -> Self:
@@ -144,6 +146,7 @@ class Completion:
             list(calls.values()),
             last.stop,
             last.warnings,
+            last.parsed,
         )
 
     @property

@@ -11,6 +11,7 @@ from pydantic_core import from_json
 from pyllmtp.cancellation import raise_if_cancelled
 from pyllmtp.chat.media import document_text, file_bytes
 from pyllmtp.chat.placeholders import call_as_text, note, part_as_text
+from pyllmtp.chat.python_types import function_as_tool
 from pyllmtp.errors import InvalidOptionError
 from pyllmtp.grammar.limits import checked_json
 from pyllmtp.notices import ReplyWarnings
@@ -146,13 +147,13 @@ class CleanMessages:
         return note(what, reason)
 
 
-def clean_tools(tools: Iterable[Mapping[str, Any]] | None) -> list[Tool]:
+def clean_tools(tools: Iterable[object] | None) -> list[Tool]:
     if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable | None):
         raise InvalidOptionError("tools must be a list.")
     if len(given := list(tools or ())) > MAX_TOOLS:
         raise InvalidOptionError(f"A request may have {MAX_TOOLS} tools. Send fewer.")
     by_name: dict[str, Tool] = {}
-    for tool in map(_tool, given):
+    for tool in (_tool(function_as_tool(each) if callable(each) else each) for each in given):
         if by_name.setdefault(tool.name, tool) != tool:
             raise InvalidOptionError(f"Two tools are named {tool.name!r:.60}. Rename one.")
     return [*by_name.values()]

@@ -1,6 +1,6 @@
 """From messages to the tokens of a prompt, through a chat template."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,7 @@ from pyllmtp.chat.messages import (
     clean_tools,
 )
 from pyllmtp.chat.placeholders import note
+from pyllmtp.chat.python_types import schema_of_class
 from pyllmtp.chat.settings import callable_tools, template_settings
 from pyllmtp.chat.template import ChatTemplate
 from pyllmtp.errors import InvalidOptionError
@@ -34,7 +35,7 @@ from pyllmtp.llama.vision import ImageChunk, Vision
 from pyllmtp.notices import Notices, ReplyWarnings
 from pyllmtp.options import ChatOptions, RequestOptions
 
-Tools = Iterable[Mapping[str, Any]] | None
+Tools = Iterable[Mapping[str, Any] | Callable[..., Any]] | None
 MAX_IMAGES = 256
 
 
@@ -163,7 +164,8 @@ class PromptBuilder:
 
 
 def answer_schema(options: RequestOptions) -> Schema | None:
-    given = options["json_schema"]
+    if isinstance(given := options["json_schema"], type):
+        given = schema_of_class(given)
     return None if given is None else standard_schema(checked_json(given, "json_schema"))
 
 

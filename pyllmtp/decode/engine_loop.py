@@ -158,9 +158,7 @@ class EngineLoop:
                 raise closed_during_request()
         elif output.n_unread >= MAX_UNREAD_CHUNKS - 1 or output.progress.status is Status.WAITING:
             self._thread.wake()  # it may have paused or preempted the request for this reader
-        if chunk and request.check:
-            request.check(chunk)
-        return chunk
+        return request.check(chunk) if chunk and request.check else chunk
 
     def _send(self, message: Callable[[], None]) -> None:
         if self._thread.stopping:

@@ -60,9 +60,7 @@ class Request:
     slot: int | None = None  # the only one that it may take
     image_chunks: Mapping[int, ImageChunk] = field(default_factory=dict)  # by first position
     warnings: Sequence[str] = ()
-    check: Callable[[Chunk], None] | None = (
-        None  # its reader calls this on each chunk; it may raise
-    )
+    check: Callable[[Chunk], Chunk] | None = None  # its reader passes each chunk through this
     arrival_time: float = field(default_factory=monotonic)  # from before it was tokenized
 
     @property

@@ -1,6 +1,7 @@
 """Prepares requests, submits them to the engine thread, and reads their chunks."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from time import monotonic
 
@@ -36,19 +37,24 @@ class Generation:
         with self._loop.using_model():
             return replace(make_request(), arrival_time=arrival_time)
 
-    def complete(self, requests: list[Request]) -> list[Completion]:
+    @contextmanager
+    def submitted(self, requests: list[Request]) -> Iterator[list[Iterator[Chunk]]]:
+        """The chunks of each. Leaving the block cancels those that have not ended."""
         outputs = [OutputQueue(request.new_stats()) for request in requests]
         with self._loop.submitted(requests, outputs):
-            return [Completion.of(chunks) for chunks in map(self._read, requests, outputs)]
+            yield [*map(self._read, requests, outputs)]
+
+    def complete(self, request: Request) -> Completion:
+        with self.submitted([request]) as (chunks,):
+            return Completion.of(chunks)
 
     async def complete_async(self, make_request: Callable[[], Request]) -> Completion:
         request = await in_thread(make_request)
         return Completion.of([chunk async for chunk in AsyncStream(self._loop, request)])
 
     def stream(self, request: Request) -> Generator[Chunk, None, None]:
-        output = OutputQueue(request.new_stats())
-        with self._loop.submitted([request], [output]):
-            yield from self._read(request, output)
+        with self.submitted([request]) as (chunks,):
+            yield from chunks
 
     def _read(self, request: Request, output: OutputQueue) -> Iterator[Chunk]:
         """The request's chunks, with a progress bar while its prompt is prefilled."""

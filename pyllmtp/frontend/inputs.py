@@ -214,7 +214,7 @@ class InputProcessor:
             slot=self.checked_slot(options["id_slot"]),
             image_chunks=prompt.image_chunks,
             warnings=prompt.warnings,
-            check=_check(prompt.answer, schema),
+            check=_check(prompt.answer, schema, options),
         )
 
     def _detokenizer(
@@ -235,12 +235,16 @@ class InputProcessor:
         return ChatDetokenizer(text, sections, answer.parsers, streamed)
 
 
-def _check(answer: AnswerFormat | None, schema: Schema | None) -> AnswerCheck | None:
-    if not answer:
-        return None if schema is None else AnswerCheck(schema, [], False, "")
-    if schema is None and not answer.tools:
+def _check(
+    answer: AnswerFormat | None, schema: Schema | None, options: RequestOptions
+) -> AnswerCheck | None:
+    if schema is None and not (answer and answer.tools):
         return None
-    return AnswerCheck(schema, answer.tools, answer.must_call, answer.parsers[0].given.content)
+    answer_class = given if isinstance(given := options["json_schema"], type) else None
+    if not answer:
+        return AnswerCheck(schema, answer_class)
+    begun = answer.parsers[0].given.content
+    return AnswerCheck(schema, answer_class, answer.tools, answer.must_call, begun)
 
 
 def _rules(

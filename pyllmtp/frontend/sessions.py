@@ -36,7 +36,7 @@ class Sessions:
             fits = len(conversation.key) <= self._loaded.resources.slot_size
             if not (fits and self._call(partial(self._cache.adopt, conversation, slot))):
                 prefill = partial(self._inputs.recompute_request, conversation, slot)
-                self._generation.complete([self._generation.prepared(prefill)])
+                self._generation.complete(self._generation.prepared(prefill))
 
 
 def _path_or_file(given: SessionFile) -> Path | IO[bytes]:

@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, with_config
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
 from pyllmtp.options.base import Depth, Option, Share, listed, none_if, within
@@ -214,8 +215,8 @@ class RequestOptions(TypedDict, total=False):
         Option(None, "The slot to run in. Default: the one with the most of the prompt."),
     ]
     json_schema: Annotated[
-        Annotated[_Object, AfterValidator(_unwrapped)] | None,
-        Option(None, "The answer is JSON that fits this schema.", "-j"),
+        Annotated[_Object, AfterValidator(_unwrapped)] | SkipJsonSchema[type[BaseModel]] | None,
+        Option(None, "The answer is JSON that fits this schema, or this pydantic class.", "-j"),
     ]
     grammar: Annotated[str | None, Option(None, "The answer fits this GBNF grammar.")]
     prediction: Annotated[

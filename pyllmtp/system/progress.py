@@ -4,6 +4,8 @@ from typing import Never
 
 from tqdm import tqdm
 
+_DELAY = 0.5  # seconds
+
 
 def progress_bar(title: str, total: int, is_wanted: bool, unit: str = "") -> "tqdm[Never]":
     """With no `unit` it shows only the share that is done."""
@@ -13,6 +15,11 @@ def progress_bar(title: str, total: int, is_wanted: bool, unit: str = "") -> "tq
         unit=unit,
         bar_format=None if unit else "{l_bar}{bar}| {elapsed}",
         disable=not is_wanted,
-        delay=0.5,
+        delay=_DELAY,
         leave=False,
     )
+
+
+def byte_counter(title: str) -> "tqdm[Never]":
+    """It shows only on a terminal."""
+    return tqdm(desc=title, unit="B", unit_scale=True, disable=None, leave=False)
