@@ -20,4 +20,5 @@ endif()
 
 include(vendor/llama.cmake)
 include(vendor/notices.cmake)
+include(vendor/converter.cmake)
 add_subdirectory(pyllmtp/native)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from pyllmtp import __version__
-from pyllmtp.cli import bench, chat, check, demo, doctor, inspect, run, serve, tune, worker
+from pyllmtp.cli import bench, chat, check, convert, demo, doctor, inspect, run, serve, tune, worker
 from pyllmtp.cli.launch import checked_flags
 from pyllmtp.cli.log import set_up_log
 from pyllmtp.errors import PyllmtpError
@@ -21,6 +21,7 @@ _COMMANDS = {
     "bench": bench,
     "tune": tune,
     "inspect": inspect,
+    "convert": convert,
     "doctor": doctor,
     "check": check,
     "worker": worker,

@@ -53,8 +53,9 @@ def choose_file(
     models = [name for name in names.first_shards(files) if names.may_be_model(name)]
     if not models:
         raise ModelLoadError(
-            f"{repo} holds no GGUF model. Look for a repository ending in -GGUF. "
-            "If this one holds MTP heads, give it as draft_model."
+            f"{repo} holds no GGUF model. Look for a repository ending in -GGUF. If this one holds "
+            f"safetensors, run `pyllmtp convert {repo}`. If it holds MTP heads, give it as "
+            "draft_model."
         )
     for wanted in [quant] if quant else DEFAULT_QUANTS:
         if name := _with_quant(models, wanted, cached):

@@ -217,6 +217,11 @@ class ModelFile:
 
 def _checked_header(path: Path) -> Header:
     try:
+        folder = path if path.is_dir() else path.parent
+        if (path.is_dir() or path.suffix == ".safetensors") and any(folder.glob("*.safetensors")):
+            raise ModelLoadError(
+                f"{path} is in safetensors, and not GGUF. Run `pyllmtp convert {folder}`."
+            )
         with path.open("rb") as file:
             magic, size = file.read(4), file.seek(0, 2)
     except (OSError, ValueError) as error:

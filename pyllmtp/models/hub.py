@@ -113,13 +113,15 @@ def download(repo: str, commit: str, name: str, upload: Upload, folder: Path) ->
         return Path(hf_hub_download(repo, name, revision=commit, **where))
 
 
-def download_into(repo: str, patterns: list[str], local_dir: Any, cache_dir: Any) -> Path:
-    """Into a plain folder, or another cache. Returns the folder that has the files."""
+def download_into(
+    repo: str, patterns: list[str], local_dir: Any, cache_dir: Any, revision: str | None = None
+) -> Path:
+    """Into a plain folder, or a cache. Returns the folder that has the files."""
     from huggingface_hub import snapshot_download
 
     with _translated_errors(repo):
         where = {"local_dir": local_dir, "cache_dir": cache_dir, "endpoint": _endpoint()}
-        return Path(snapshot_download(repo, allow_patterns=patterns, **where))
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, **where))
 
 
 def _download_blob(repo: str, commit: str, name: str, upload: Upload, folder: Path) -> None:

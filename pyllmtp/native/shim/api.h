@@ -42,6 +42,7 @@ void mtp_clear_device_error(void);
 int64_t mtp_fail_device_call(int64_t number);
 
 struct gguf_context *mtp_gguf_open(const char *path);
+bool mtp_quantize(const char *source, const char *target, int file_type, int threads);
 
 // A report is lines of tab-separated fields, and lasts until the thread's next report.
 const char *mtp_report_features(void); // back end, name, value

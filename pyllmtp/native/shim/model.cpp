@@ -12,6 +12,16 @@ gguf_context *mtp_gguf_open(const char *path) {
     return guarded([&] { return require(gguf_init_from_file(path, {true, nullptr}), ""); });
 }
 
+bool mtp_quantize(const char *source, const char *target, int file_type, int threads) {
+    return guarded([&] {
+        llama_model_quantize_params params = llama_model_quantize_default_params();
+        params.ftype = static_cast<llama_ftype>(file_type);
+        params.nthread = threads;
+        params.allow_requantize = true; // a checkpoint may be published in 8 bits
+        return llama_model_quantize(source, target, &params) == 0;
+    });
+}
+
 mtp_model *mtp_model_load(const char *path, llama_model_params params, const char *kernels,
                           int threads, mtp_model *beside) {
     return guarded([&] {
