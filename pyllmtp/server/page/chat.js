@@ -1,50 +1,88 @@
-// The page's state, and what each control does to it.
+// The conversation, and what each control does to it.
 
-import { addEvent, newAnswer } from "./answer.js";
-import { properties, streamChat } from "./api.js";
-import { element } from "./markdown.js";
-import { AnswerView, questionElement } from "./messages.js";
-import { requestOptions, restoreSettings, setting, showDefaults } from "./settings.js";
+import { addEvent, isEmpty, nTokens, newAnswer, ofVersions, versions } from "./answer.js";
+import { streamChat } from "./api.js";
+import { focusBox, putBack, takeQuestion } from "./composer.js";
+import { byId, copy, element, redraw, showProblem } from "./dom.js";
+import { fillsContext, modelOption, showError, showModel } from "./header.js";
+import { AnswerView, QuestionView, actionRow, editor, textOf } from "./messages.js";
+import { requestOptions, setting, showSettings } from "./settings.js";
+import { forgetOldImages, load, save } from "./storage.js";
 
-const STORAGE_KEY = "pyllmtp-conversation-1";
-const byId = (id) => document.getElementById(id);
-const [log, draft, dialog] = ["messages", "draft", "settings-dialog"].map(byId);
+const SAVE_INTERVAL = 1000; // milliseconds, while an answer streams
+const log = byId("messages");
 
-let conversation = JSON.parse(sessionStorage.getItem(STORAGE_KEY)) ?? [];
-let images = []; // data URLs, for the next message
+let conversation = (await load("conversation")).flatMap(settled);
+let undone = null; // the conversation before the last deletion or edit
 let running = null; // the AbortController of the answer that is being written
+let views = new WeakMap(); // by message
 
-function showConversation() {
-  log.replaceChildren(...conversation.map((m) => (m.role === "user" ? questionElement(m) : new AnswerView(m).element)));
-  log.scrollTop = log.scrollHeight;
+// An answer that broke off says so. If it has no text, the one that it was to replace comes back.
+function settled(message) {
+  if (message.role === "user" || ["stop", "length", "full"].includes(message.ending)) return [message];
+  message.ending ||= "interrupted";
+  return isEmpty(message) ? ofVersions(message.others ?? []) : [message];
 }
 
-function showControls() {
+const saveConversation = () => save("conversation", conversation);
+
+function change(messages, { canUndo = false } = {}) {
+  undone = canUndo ? conversation.map(({ editing, ...message }) => message) : null;
+  conversation = messages;
+  saveConversation();
   byId("stop").hidden = !running;
   byId("send").hidden = byId("clear").disabled = Boolean(running);
-  byId("retry").hidden = Boolean(running) || !conversation.length;
-  byId("attachments").replaceChildren(
-    ...images.map((src, index) => {
-      const onclick = () => {
-        images.splice(index, 1);
-        showControls();
-      };
-      return element("button", { title: "Remove", onclick }, element("img", { src, alt: "Remove this image" }));
-    }),
-  );
+  byId("undo").hidden = !undone;
+  redraw(show);
 }
 
-function showProblem(error) {
-  byId("problem").textContent = error?.status === 401 ? "Enter the server's API key in Settings." : error?.message;
-  if (error?.status === 401) dialog.showModal();
+function show() {
+  const scrolled = log.scrollTop;
+  log.replaceChildren(...conversation.map(articleOf));
+  log.scrollTop = scrolled;
 }
 
-function saveConversation() {
-  try {
-    sessionStorage.setItem(STORAGE_KEY, JSON.stringify(conversation));
-  } catch {
-    showProblem(new Error("This chat is too large for the browser to keep. A reload loses its latest messages."));
+function viewOf(message) {
+  if (!views.has(message)) views.set(message, new (message.role === "user" ? QuestionView : AnswerView)(message));
+  return views.get(message);
+}
+
+function articleOf(message, index) {
+  const replace = (messages, how) => change(conversation.toSpliced(index, 1, ...messages), how);
+  if ("editing" in message) {
+    const { editing, ...unedited } = message;
+    const actions = { Save: () => saveEdit(index), Cancel: () => replace([unedited]) };
+    return editor(message, saveConversation, running ? {} : actions);
   }
+  const actions = {
+    Copy: () => copy(textOf(message)),
+    Edit: () => {
+      replace([{ ...message, editing: textOf(message) }]);
+      redraw(() => log.children[index].querySelector("textarea").focus());
+    },
+    Delete: () => replace([], { canUndo: true }),
+    Retry: index === conversation.length - 1 && conversation.some(({ role }) => role === "user") && retry,
+    "Other answer": message.others?.length && (() => replace(ofVersions(rotated(versions(message))))),
+    Legend: message.role === "assistant" && (() => byId("legend").showModal()),
+  };
+  const row = actionRow(running ? {} : actions);
+  return element("article", { className: `from-${message.role}` }, viewOf(message).element, row);
+}
+
+const rotated = (list) => [list.at(-1), ...list.slice(0, -1)];
+
+// An edit of the last question is answered again.
+function saveEdit(index) {
+  const { editing: text, ...message } = conversation[index];
+  const edited = message.role === "user" ? { text } : { content: { text, runs: [] }, ending: "stop" };
+  change(conversation.with(index, { ...message, ...edited }), { canUndo: true });
+  if (index === conversation.findLastIndex(({ role }) => role === "user")) retry();
+}
+
+function retry() {
+  const last = conversation.at(-1);
+  if (last.role === "user") writeAnswer(conversation, newAnswer());
+  else writeAnswer(conversation.slice(0, -1), newAnswer(versions(last)));
 }
 
 function inOpenAIForm(message) {
@@ -55,110 +93,72 @@ function inOpenAIForm(message) {
   return { role: "user", content: [...pictures, { type: "text", text: message.text }] };
 }
 
-async function writeAnswer() {
+// If it fails before any text, a `newQuestion` goes back to the box.
+async function writeAnswer(history, answer, newQuestion) {
   const system = setting("system") ? [{ role: "system", content: setting("system") }] : [];
-  const request = { messages: [...system, ...conversation.map(inOpenAIForm)], ...requestOptions() };
-  const view = new AnswerView(newAnswer());
-  let frame = 0;
-  const redraw = () => {
-    const followsEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 80;
-    view.update();
-    if (followsEnd) log.scrollTop = log.scrollHeight;
-    frame = 0;
-  };
+  const messages = [...system, ...history.map(inOpenAIForm)];
+  const request = { messages, continue_final_message: false, ...modelOption(), ...requestOptions() };
+  const saving = setInterval(saveConversation, SAVE_INTERVAL);
   running = new AbortController();
-  showProblem(null);
-  showConversation();
-  showControls();
-  log.append(view.element);
+  showProblem();
+  change([...history, answer]);
+  redraw(() => (log.scrollTop = log.scrollHeight));
+  focusBox();
   try {
-    for await (const event of streamChat(request, setting("key"), running.signal)) {
-      addEvent(view.answer, event);
-      frame ||= requestAnimationFrame(redraw);
+    for await (const event of streamChat(request, running.signal)) {
+      addEvent(answer, event);
+      viewOf(answer).update();
     }
+    if (request.model) await showModel(); // it may have been loaded for this answer
+    if (answer.ending === "length" && fillsContext(nTokens(answer))) answer.ending = "full";
   } catch (error) {
-    view.answer.ending = "stopped";
-    if (!running.signal.aborted) showProblem(error);
+    answer.ending = running.signal.aborted ? "stopped" : "interrupted";
+    if (!running.signal.aborted) showError(error);
   }
-  redraw();
-  if (view.answer.ending === "stopped" && !view.answer.timings?.predicted_n) view.element.remove();
-  else conversation.push(view.answer);
+  clearInterval(saving);
   running = null;
-  saveConversation();
-  showControls();
+  viewOf(answer).update();
+  const isRefused = newQuestion && answer.ending === "interrupted" && isEmpty(answer);
+  if (isRefused) putBack(newQuestion);
+  change(isRefused ? history.slice(0, -1) : [...history, ...settled(answer)]);
 }
 
-function attach(files) {
-  for (const file of files) {
-    if (byId("attach").hidden) return showProblem(new Error("This model takes no images. See --mmproj."));
-    const reader = new FileReader();
-    reader.onerror = () => showProblem(reader.error);
-    reader.onload = () => {
-      images.push(reader.result);
-      showControls();
-    };
-    reader.readAsDataURL(file);
-  }
-}
+// Send and Stop take each other's place, so the second half of a double click would hit the other.
+const isSecondClick = (event) => event.detail > 1;
 
-async function showModel() {
-  try {
-    const model = await properties(setting("key"));
-    const counts = Object.entries(model.tensors_by_device);
-    const total = counts.reduce((sum, [, count]) => sum + count, 0);
-    const shares = counts.map(([device, count]) => `${Math.round((100 * count) / total)}% on ${device}`);
-    const drafter = model.drafter ? `drafter: ${model.drafter}` : "no head or drafter";
-    const context = `context: ${model.default_generation_settings.n_ctx}`;
-    document.title = byId("model").textContent = model.model_alias;
-    byId("placement").textContent = [`tensors: ${shares.join(", ")}`, drafter, context].join(" · ");
-    byId("attach").hidden = !model.modalities.vision;
-    showDefaults(model.default_generation_settings.params);
-    showProblem(null);
-  } catch (error) {
-    showProblem(error);
-    if (error.status === 503) setTimeout(showModel, 1000); // it is still loading
-  }
-}
-
+byId("send").onclick = (event) => !isSecondClick(event);
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  if (running || !(draft.value.trim() || images.length)) return;
-  conversation.push({ role: "user", text: draft.value, images });
-  [draft.value, images] = ["", []];
-  writeAnswer();
+  const question = !running && takeQuestion();
+  if (question) writeAnswer([...conversation, question], newAnswer(), question);
 };
-draft.onkeydown = (event) => {
-  const hasKeyboard = matchMedia("(pointer: fine)").matches; // on a phone, Enter is a line break
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || !hasKeyboard) return;
-  event.preventDefault();
-  byId("composer").requestSubmit();
-};
-draft.onpaste = (event) => attach(event.clipboardData.files);
-document.ondragover = (event) => event.preventDefault();
-document.ondrop = (event) => {
-  if (event.dataTransfer.files.length) event.preventDefault();
-  attach(event.dataTransfer.files);
-};
-byId("attach").onclick = () => byId("files").click();
-byId("files").onchange = ({ target }) => {
-  attach(target.files);
-  target.value = "";
-};
-byId("stop").onclick = () => running.abort();
-byId("retry").onclick = () => {
-  if (conversation.at(-1).role === "assistant") conversation.pop();
-  writeAnswer();
+byId("stop").onclick = (event) => {
+  if (!isSecondClick(event)) running?.abort();
+  focusBox();
 };
 byId("clear").onclick = () => {
-  conversation = [];
-  saveConversation();
-  showConversation();
-  showControls();
+  if (conversation.length) change([], { canUndo: true });
+  showProblem();
+  focusBox();
 };
-byId("open-settings").onclick = () => dialog.showModal();
-byId("settings").onsubmit = () => void showModel();
+byId("undo").onclick = () => change(undone);
+byId("open-settings").onclick = () => byId("settings-dialog").showModal();
+byId("open-key").onclick = () => byId("key-dialog").showModal();
+byId("key-form").onsubmit = async () => {
+  showProblem();
+  if (!(await showModel()) || running) return;
+  views = new WeakMap(); // without the key, they could not be rendered
+  redraw(show);
+};
+for (const dialog of document.querySelectorAll("dialog")) {
+  dialog.onclose = () => {
+    showSettings();
+    focusBox();
+  };
+}
+addEventListener("pagehide", saveConversation);
+document.onvisibilitychange = saveConversation; // a phone may drop a hidden tab with no other event
 
-restoreSettings();
-showConversation();
-showControls();
-showModel();
+await redraw(show);
+await showModel();
+await forgetOldImages();

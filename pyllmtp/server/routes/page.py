@@ -9,6 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import FileResponse
 from starlette.routing import Route
 
+from pyllmtp.apis.requests.fields import Json
+from pyllmtp.server.markdown import MarkdownBody, rendered_blocks
 from pyllmtp.server.service import PAGE_FOLDER
 
 logger = logging.getLogger("pyllmtp")
@@ -23,6 +25,8 @@ def add_routes(routes: APIRouter, folder: Path | None) -> list[str]:
     """
     if not folder:
         return []
+    if folder == PAGE_FOLDER:
+        routes.post("/markdown", include_in_schema=False)(_markdown)
     files = {f"/{f.relative_to(folder).as_posix()}": f for f in folder.rglob("*") if f.is_file()}
     files |= {p.removesuffix(f.name): f for p, f in files.items() if f.name == "index.html"}
     files = {path: file for path, file in files.items() if "/." not in path and "{" not in path}
@@ -47,3 +51,7 @@ def add_routes(routes: APIRouter, folder: Path | None) -> list[str]:
     for path, file in files.items():
         routes.add_route(path, sender(file), ["GET"], include_in_schema=False)
     return list(files)
+
+
+def _markdown(body: MarkdownBody) -> Json:
+    return {"blocks": rendered_blocks(body.text)}
