@@ -14,13 +14,14 @@ export CMAKE_ARGS
 # The tests' llama-server shares our objects, which saves minutes. The benchmarks' is built apart,
 # with llama.cpp's own defaults. LLAMA_SERVER names another for either.
 WITH_SERVER := LLAMA_BUILD_TOOLS=ON LLAMA_BUILD_SERVER=ON LLAMA_BUILD_UI=OFF LLAMA_USE_PREBUILT_UI=OFF
+BUILD_FLAGS := --no-build-isolation -C build-dir=build/$(ENGINE) $(addprefix -C cmake.define.,$(WITH_SERVER))
 TEST_PEER := $(or $(LLAMA_SERVER),build/$(ENGINE)/bin/llama-server)
 BENCH_PEER := $(or $(LLAMA_SERVER),build/llama-server-$(KEY)/bin/llama-server)
 
 CXX_SOURCES := $(wildcard $(addprefix pyllmtp/native/*/*.,cpp cu h) tests/gpu/*.cpp tests/gpu/*.h)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard vendor/*.* vendor/patches/* pyllmtp/native/*.* pyllmtp/native/[a-z]*/*)
 
-.PHONY: demo test test-vulkan bench baseline compare lint install llama-server offline-kit images
+.PHONY: demo test test-vulkan test-wheel bench baseline compare lint install large-packages llama-server offline-kit images
 
 demo: install
 	$(BIN)/pyllmtp demo
@@ -33,6 +34,12 @@ test-vulkan: build/subgroup_barriers.so
 	$(if $(wildcard /dev/dri /dev/nvidia0),,LD_PRELOAD=$(CURDIR)/$<) \
 	GGML_VK_VISIBLE_DEVICES=0 REQUIRE_GPU=1 $(MAKE) test \
 		CMAKE_ARGS='$(sort -DGGML_VULKAN=ON $(CMAKE_ARGS))' ARGS='tests/devices $(ARGS)'
+
+# A wheel in a new environment, with the lowest versions that pyproject.toml allows.
+test-wheel: install $(TEST_PEER)
+	rm -rf build/wheel
+	$(BIN)/pip wheel --quiet --no-deps $(BUILD_FLAGS) --wheel-dir build/wheel .
+	LLAMA_SERVER=$(abspath $(TEST_PEER)) $(BIN)/python -m tests.lowest_versions build/wheel/*.whl $(ARGS)
 
 bench: install $(BENCH_PEER)
 	LLAMA_SERVER=$(BENCH_PEER) $(BIN)/pytest -o python_files='*_bench.py' $(or $(ARGS),tests/benchmarks)
@@ -72,6 +79,11 @@ images: install
 build/subgroup_barriers.so: tests/devices/subgroup_barriers.c
 	mkdir -p build && $(CC) -shared -fPIC $< -o $@
 
+# What only a few tests need, and which takes a gigabyte. LlamaIndex would compile llama-cpp-python.
+large-packages: install
+	$(PIP_INSTALL) --quiet langchain-community llama-index-core protobuf sentencepiece torch transformers
+	$(PIP_INSTALL) --quiet --no-deps llama-index-llms-llama-cpp
+
 install: .venv/$(ENGINE)
 llama-server: $(BENCH_PEER)
 
@@ -83,8 +95,7 @@ llama-server: $(BENCH_PEER)
 .venv/$(ENGINE): .venv/ready $(BUILD_INPUTS)
 	@echo "Compiling llama.cpp. The first time takes about ten minutes on two cores."
 	@mkdir -p build && rm -f .venv/engine-*
-	@$(PIP_INSTALL) --verbose --no-build-isolation -C build-dir=build/$(ENGINE) \
-		$(addprefix -C cmake.define.,$(WITH_SERVER)) --editable ".[dev]" 2>&1 | \
+	@$(PIP_INSTALL) --verbose $(BUILD_FLAGS) --editable ".[dev]" 2>&1 | \
 		tee build/install.log | while read -r step _; do \
 			[[ $$step != \[*/*\] ]] || printf '\r%s files compiled ' "$$step"; \
 		done || { tail -n 60 build/install.log; false; }

@@ -73,9 +73,13 @@ def test_chat(llm, check):
     role, *deltas = [check("ChatCompletionChunk", e)["choices"][0]["delta"] for e in events]
     text = "".join(delta.get("content", "") for delta in deltas)
     assert role == {"role": "assistant"} and text == whole["choices"][0]["message"]["content"]
-    assert (
-        "Paris" in llm.create_chat_completion_openai_v1(QUESTION, **how).choices[0].message.content
+
+
+def test_openais_objects(llm):
+    reply = llm.create_chat_completion_openai_v1(
+        QUESTION, temperature=0, max_tokens=12, logprobs=True
     )
+    assert "Paris" in reply.choices[0].message.content
 
 
 @pytest.mark.parametrize("old_form", [False, True])

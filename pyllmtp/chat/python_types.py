@@ -6,16 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from pydantic.json_schema import GenerateJsonSchema
 
 from pyllmtp.errors import InvalidOptionError, UnsatisfiableError
-
-
-class _WithoutTitles(GenerateJsonSchema):
-    """A field's title only repeats its name, and would lengthen the prompt."""
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
 
 
 @lru_cache(maxsize=64)  # a batch asks once for each row
@@ -51,7 +43,7 @@ def _schema_of(subject: Any) -> dict[str, Any]:
     if not (inspect.isroutine(subject) or inspect.isclass(subject)):
         raise InvalidOptionError(f"{subject!r:.60} is no plain function. Wrap it in a `def`.")
     try:
-        return TypeAdapter(subject).json_schema(schema_generator=_WithoutTitles)
+        return TypeAdapter(subject).json_schema()
     except Exception as error:  # annotations are evaluated here, and can raise anything
         reason = str(error).partition("\n")[0]
         raise InvalidOptionError(

@@ -74,3 +74,22 @@ def test_launch_to_first_token(benchmark):
     later = Spread.of([a - b for a, b in zip(seconds["ours"], seconds["peer"], strict=True)])
     benchmark.extra_info["seconds later"] = format(later)
     assert later.median <= 1
+
+
+def test_decode_through_the_router(benchmark, tmp_path):
+    """Streamed, and timed by the client. Both draft 3, so that only the router differs."""
+    (model := tmp_path / "model.gguf").symlink_to(synthetic("0.8b"))
+    flags = "-c", 2048, "-t", THREADS, "--port", 0, "--spec-draft-n-max", 3, "--no-adaptive"
+
+    def speed_of(url):
+        def run(repetition):
+            arrivals = remote.ask([user(f"Story {repetition}")], 64).arrivals
+            return 1 / (arrivals[-1] - arrivals[0])
+
+        remote = Remote(url, "model", None, 0)
+        run(0)
+        return run
+
+    with launched(model, *flags) as alone, launched("--models-dir", tmp_path, *flags) as router:
+        speeds = interleaved(benchmark, 41, router=speed_of(router.url), alone=speed_of(alone.url))
+    assert ratio(benchmark, "of one server's speed", speeds["router"], speeds["alone"]) >= 0.98

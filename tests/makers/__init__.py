@@ -9,6 +9,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
+
 from pyllmtp.system.storage import cache_folder
 from tests.makers.synthetic import write_qwen
 
@@ -38,14 +40,15 @@ def made(write, *arguments, **keywords):
     inputs = [*sorted(source_files(write.__module__.rpartition(".")[2])), ROOT / "vendor/pin.txt"]
     version = digest("".join(path.read_text("utf-8") for path in inputs))
     folder = cache_folder() / "test-models" / f"{label}-{version}"
-    if not folder.exists():
-        for outdated in folder.parent.glob(f"{label}-*"):  # the large ones take gigabytes
-            shutil.rmtree(outdated)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as work:
-            (work := Path(work, "made")).mkdir()
-            write(work / "model.gguf", llama_cpp(), *arguments, **keywords)
-            work.rename(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f"{label}.lock")):  # tests may run in several processes
+        if not folder.exists():
+            for outdated in folder.parent.glob(f"{label}-{'?' * 8}"):  # some take gigabytes
+                shutil.rmtree(outdated)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as work:
+                (work := Path(work, "made")).mkdir()
+                write(work / "model.gguf", llama_cpp(), *arguments, **keywords)
+                work.rename(folder)
     return min(folder.glob("*.gguf"))
 
 

@@ -13,10 +13,11 @@ KIT = ROOT / "offline-kit"
 MAX_BYTES = 60 << 20  # of the kit and the checkout together
 PYTHONS = "3.11", "3.12"
 PLATFORMS = "manylinux_2_28_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64"
-FOR_THE_TESTS = "allpairspy fastapi httpx prometheus_client pytest pytest-benchmark uvicorn".split()
+FOR_THE_TESTS = """allpairspy fastapi httpx markdown-it-py prometheus_client pytest pytest-benchmark
+uvicorn""".split()
 LEFT_OUT = "numpy", "hf_xet"  # the machine has the first, and the second only downloads
 
-_UNUSED_FOLDERS = "docs", "tests", "media", "models", "conversion", ".github"
+_UNUSED_FOLDERS = "docs", "tests", "media", "models", ".github"
 _USED_MODELS = "ggml-vocab-qwen35.gguf", "templates/Qwen3.5-4B.jinja"
 
 

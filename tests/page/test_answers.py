@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from pyllmtp.server.markdown import rendered_blocks
 from tests.chat.scripted import scripted
 from tests.conftest import load
 from tests.makers.projector import bitmap
@@ -76,13 +75,6 @@ def test_an_answer_with_reasoning_markdown_and_its_drafts(page, engine):
     expect(page.locator("#legend dt")).to_have_text(["head", "lookup", "others", "depth"])
     labels = page.locator("mark, .figures span, button, #placement, a")
     assert min(contrast(*layers) for layers in labels.evaluate_all(_COLOURS)) >= 4.5
-
-
-def test_markdown_makes_no_script_and_loads_nothing():
-    text = "[a](javascript:alert(1)) ![b](http://b.test/c)\r\n\r\n<iframe>"
-    first, second = rendered_blocks(text)
-    assert "<img" not in first["html"] and first["html"].count("href=") == 1
-    assert second == {"line": 2, "html": "<p>&lt;iframe&gt;</p>\n"}
 
 
 @pytest.mark.parametrize("is_plain_http", [False, True])

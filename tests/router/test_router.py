@@ -4,7 +4,6 @@ import asyncio
 import os
 from contextlib import contextmanager
 
-import openai
 import psutil
 import pytest
 
@@ -72,14 +71,14 @@ def test_a_swapped_out_model_comes_back_with_its_conversations(router):
     assert ask("dense", **{"x-api-key": "second"})["timings"]["cache_n"] == 0
 
 
-def test_the_sdk_streams_and_lists_through_it(router):
-    client = openai.OpenAI(base_url=f"{router.url}/v1", api_key="first", max_retries=0)
-    ask = {"model": "dense", "messages": [user("Hi")], "max_tokens": 8}
-    assert len([*client.chat.completions.create(**ask, stream=True)]) > 2
-    response = client.responses.create(model="dense", input="Hi", max_output_tokens=2)
-    assert client.responses.retrieve(response.id).id == response.id
-    model = client.models.retrieve("fast")
-    assert (model.id, model.tags, model.max_model_len) == ("dense", ["small"], 16384)
+def test_streams_stored_responses_and_facts_pass_through(router):
+    http, chat = router.http, {"model": "dense", "messages": [user("Hi")], "max_tokens": 8}
+    assert len(events_of(http.post("/v1/chat/completions", json=chat | {"stream": True}))) > 2
+    asked = {"model": "dense", "input": "Hi", "max_output_tokens": 2}
+    response = http.post("/v1/responses", json=asked).json()
+    assert http.get(f"/v1/responses/{response['id']}").json() == response
+    model = http.get("/v1/models/fast").json()
+    assert (model["id"], model["tags"], model["max_model_len"]) == ("dense", ["small"], 16384)
     assert router.http.get("/props?model=dense").json()["model_alias"] == "dense"
     assert router.http.get("/props").json()["max_instances"] == 1
     assert "first" not in str([child.cmdline() for child in children(router)])
