@@ -1,4 +1,4 @@
-# Images that run `pyllmtp serve`. The targets are cpu, cuda, rocm and vulkan: see docs/deploy.md.
+# Images that run `pyllmtp serve`. The targets are cpu, cuda, rocm and vulkan: see docs/guides/deploy.md.
 
 # Debian 13's ROCm is too old for llama.cpp, so the base is its successor.
 ARG BASE=debian:forky-slim

@@ -60,7 +60,7 @@ lint: install
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
-# For a GPU machine with no network. docs/development.md says what to run there.
+# For a GPU machine with no network. docs/internals/development.md says what to run there.
 offline-kit: .venv/ready
 	$(BIN)/python -m tests.offline.pack
 

@@ -86,7 +86,8 @@ def test_a_patch_follows_moved_lines_and_names_changed_ones(tmp_path):
 
 def listed_under(heading):
     """The files in the first column of one of the checklist's tables."""
-    table = (ROOT / "docs/development.md").read_text().split(f"| {heading} |")[1].split("\n\n")[0]
+    page = (ROOT / "docs/internals/development.md").read_text("utf-8")
+    table = page.split(f"| {heading} |")[1].split("\n\n")[0]
     return {name for row in table.split("\n")[2:] for name in row.split("|")[1].split("`")[1::2]}
 
 

@@ -229,7 +229,7 @@ def test_from_pretrained(hub, tmp_path):  # noqa: F811
 
 
 def test_the_examples_of_its_readme(hub, tmp_path, monkeypatch):  # noqa: F811
-    """Only imports and models are changed. docs/llama-cpp-python.md lists the ones that raise."""
+    """Only imports and models are changed. The manual lists the ones that raise."""
     section = llama_cpp_python("README.md").split("## High-level API")[1].split("\n## ")[0]
     (tmp_path / "file_path.png").write_bytes(bitmap(1))
     monkeypatch.chdir(tmp_path)

@@ -17,7 +17,8 @@ from pyllmtp.options import ChatOptions, EngineOptions, declared
 from tests.makers import ROOT
 from tests.server.running import client_for, launched
 
-PAGE = ROOT / "docs/options.md"
+PAGE = ROOT / "docs/reference/options.md"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*/*.md"))]
 INTRO = """# Options
 
 Pass engine options to `Engine(...)`, and request options to any call that writes. The flags are
@@ -61,22 +62,35 @@ def test_the_options_page_is_current():
     assert PAGE.read_text("utf-8") == options_page()
 
 
+def test_links_lead_to_a_heading_or_a_file_and_the_readme_has_every_page():
+    def links(page):
+        found = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
+        return [((page.parent / (path or page)).resolve(), anchor) for path, anchor in found]
+
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8").lower(), re.M)
+        return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+    for page in PAGES:
+        for target, anchor in links(page):
+            assert target.exists() and (not anchor or anchor in anchors(target)), page
+    assert {*PAGES[1:]} <= {target for target, _ in links(PAGES[0])}
+
+
 def examples(language):
-    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     blocks = (
-        (p.name, re.findall(rf"```{language}\n(.*?)```", p.read_text("utf-8"), re.S)) for p in pages
+        (p, re.findall(rf"```{language}\n(.*?)```", p.read_text("utf-8"), re.S)) for p in PAGES
     )
-    return {name: "\n".join(found) for name, found in blocks if found}
+    return {p.relative_to(ROOT).as_posix(): "\n".join(found) for p, found in blocks if found}
 
 
 @pytest.mark.parametrize(
     ("page", "printed"),
     [
         ("README.md", "return"),
-        ("api.md", "Rome"),
-        ("chat.md", "Bern"),
-        ("extending.md", "accepted"),
-        ("llama-cpp-python.md", "Paris"),
+        ("docs/guides/python.md", "(?s)Bern.*name='Ada' age=36.*Rome"),
+        ("docs/guides/llama-cpp-python.md", "Paris"),
+        ("docs/internals/extending.md", "accepted"),
     ],
 )
 def test_the_python_examples_run(capsys, page, printed):
@@ -84,7 +98,7 @@ def test_the_python_examples_run(capsys, page, printed):
         r'\.from_pretrained(\("[^"]+"), "[^"]+", n_gpu_layers=-1', r"\1", examples("python")[page]
     )
     exec(re.sub(r'"unsloth/[^"]+"', repr(str(demo_model())), code), {})
-    assert printed in capsys.readouterr().out
+    assert re.search(printed, capsys.readouterr().out)
 
 
 SCRIPTS = {

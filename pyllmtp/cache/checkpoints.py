@@ -1,6 +1,6 @@
 """Where to save checkpoints: where a later prompt is likely to differ, as often as time allows.
 
-Only models with a recurrent state or a sliding window need them. See docs/cache.md.
+Only models with a recurrent state or a sliding window need them.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The interface that every draft source implements. docs/extending.md has the recipe."""
+"""The interface that every draft source implements. docs/internals/extending.md has an example."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Every option, declared once. Checks, command-line flags and docs/options.md come from here."""
+"""Every option, declared once. Checks, command-line flags and the options page come from here."""
 
 from pyllmtp.options.base import MAX_DEPTH
 from pyllmtp.options.checking import declared, resolve

@@ -386,7 +386,7 @@ class EngineOptions(TypedDict, total=False):
     ]
     draft_sources: Annotated[
         Sequence[Callable[[Any], Any]] | None,
-        Option(None, "Loaders of [draft sources](extending.md), in place of the usual ones."),
+        Option(None, "Loaders of draft sources, in place of the usual ones."),
     ]
     n_max: Annotated[
         Depth,

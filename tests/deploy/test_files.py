@@ -45,7 +45,7 @@ def test_systemd_accepts_the_unit(tmp_path):
 
 
 def test_the_units_command_serves_from_the_manuals_variables_and_stops_cleanly(tmp_path):
-    manual = (ROOT / "docs/deploy.md").read_text()
+    manual = (ROOT / "docs/guides/deploy.md").read_text()
     variables = dict(re.findall(r"^(LLAMA_\w+)=(.*)", manual, re.M))
     assert variables.pop("LLAMA_ARG_HF_REPO")
     variables |= {"LLAMA_ARG_MODEL": str(synthetic()), "LLAMA_ARG_CTX_SIZE": "512"}

@@ -1,1 +1,1 @@
-"""Testing on a GPU machine that has no network. See docs/development.md."""
+"""Testing on a GPU machine that has no network. See docs/internals/development.md."""

@@ -1,6 +1,7 @@
 """Real coding agents, each with an MCP tool, an image and a second turn, on a scripted model.
 
-This needs the agents on PATH, so it runs only when named. docs/development.md has the command.
+This needs the agents on PATH, so it runs only when named. npm has them as opencode-ai,
+@anthropic-ai/claude-code and @openai/codex.
 """
 
 import json
