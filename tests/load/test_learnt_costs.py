@@ -39,7 +39,9 @@ def test_the_next_run_starts_from_them(folder, restores):
         assert [[1, 0, restores[0].cost_states[1, 0]]] == saved["state"]["costs"]
         assert restores[0].acceptance[0].bias == saved["state"]["acceptance"][0][0]
         assert engine.generate(PROMPT, max_tokens=60).stats.completion_tokens == 60
-    assert saved["version"] == 2 and json.loads(file.read_text()) != saved
+        file.unlink()
+    assert saved["version"] == 2
+    assert json.loads(file.read_text())["state"]["costs"] == [[1, 0, restores[0].cost_states[1, 0]]]
 
 
 def test_those_of_version_1_are_carried_over(folder, restores):
