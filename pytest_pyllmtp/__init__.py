@@ -12,6 +12,10 @@ _FIGURES = (
     "{first_token_seconds:.2f} s, acceptance {acceptance_rate:.0%}, {tokens_per_round:.2f} tokens "
     "a round"
 )
+_DISABLED = (
+    "--benchmark-compare cannot compare while benchmarks are disabled. Run it without "
+    "--benchmark-disable, and without pytest-xdist."
+)
 _NO_BASELINE = (
     "--benchmark-compare found no baseline for this test. Save one with --benchmark-autosave, on "
     "the code to compare with."
@@ -27,6 +31,8 @@ def pyllmtp_benchmark(request: pytest.FixtureRequest) -> Callable[..., dict[str,
     from pyllmtp.bench.changes import describe_changes
 
     benchmark = request.getfixturevalue("benchmark")
+    if (compares := request.config.getoption("benchmark_compare")) and benchmark.disabled:
+        pytest.fail(_DISABLED, pytrace=False)
     summary = request.config.stash.setdefault(_SUMMARY, [])
 
     def run(
@@ -40,10 +46,8 @@ def pyllmtp_benchmark(request: pytest.FixtureRequest) -> Callable[..., dict[str,
         figures: dict[str, float] = now.pop("figures")
         benchmark.extra_info.update(figures, gate=now)
         summary.append(f"{request.node.name}: {_FIGURES.format(**figures)}")
-        if benchmark.disabled:  # it ran one repetition, which is too few to compare
-            return figures
         baselines, failures = list(_baselines(request)), list[str]()
-        if request.config.getoption("benchmark_compare") and not baselines:
+        if compares and not baselines:
             pytest.fail(_NO_BASELINE, pytrace=False)
         for baseline in baselines:
             worse = gate.regressions(now, baseline)

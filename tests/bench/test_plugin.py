@@ -1,6 +1,7 @@
 """The pytest plugin, in a project of its own. tests/benchmarks/gate_bench.py tries its ratios."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -26,7 +27,8 @@ def run(folder, options, *flags):
     test = f"def test_speed(pyllmtp_benchmark):\n    pyllmtp_benchmark({str(synthetic())!r}, "
     (folder / "test_speed.py").write_text(f"{test}max_tokens=16, devices='none', {options})\n")
     command = [sys.executable, "-m", "pytest", "-p", "no:schemathesis", *flags]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    env = {k: v for k, v in os.environ.items() if "XDIST" not in k}  # which disables benchmarks
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=False)
 
 
 @needs_our_kernels
@@ -47,6 +49,11 @@ def test_a_baseline_is_saved_and_a_failure_names_the_cause(tmp_path):
 def test_a_comparison_with_no_baseline_fails(tmp_path):
     compared = run(tmp_path, "", "--benchmark-compare")
     assert compared.returncode == 1 and "found no baseline" in compared.stdout
+
+
+def test_a_comparison_with_benchmarks_disabled_fails(tmp_path):
+    compared = run(tmp_path, "", "--benchmark-compare", "--benchmark-disable")
+    assert compared.returncode == 1 and "benchmarks are disabled" in compared.stdout
 
 
 def test_an_unused_plugin_does_not_import_pyllmtp(tmp_path):
