@@ -66,7 +66,7 @@ def test_an_assertion_in_llama_cpp_becomes_an_error():
         ({"nctx": 5}, InvalidOptionError, "Did you mean 'n_ctx'"),
         ({"temperature": 0}, InvalidOptionError, "belongs to a request"),
         ({"n_ctx": -1}, InvalidOptionError, "n_ctx=-1"),
-        ({"n_ubatch": 2}, InvalidOptionError, "n_ubatch=2"),
+        ({"n_ubatch": -2}, InvalidOptionError, "n_ubatch=-2"),
         ({"p_min": math.nan}, InvalidOptionError, "p_min=nan"),
         ({"cache_type_k": "q3_k"}, InvalidOptionError, "q8_0"),
         ({"cache_type_v": "q8_0", "flash_attn": False}, ModelLoadError, "flash_attn"),

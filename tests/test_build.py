@@ -88,7 +88,7 @@ def listed_under(heading):
     """The files in the first column of one of the checklist's tables."""
     page = (ROOT / "docs/internals/development.md").read_text("utf-8")
     table = page.split(f"| {heading} |")[1].split("\n\n")[0]
-    return {name for row in table.split("\n")[2:] for name in row.split("|")[1].split("`")[1::2]}
+    return {name for row in table.splitlines()[2:] for name in row.split("|")[1].split("`")[1::2]}
 
 
 def test_the_checklist_names_every_patched_file():

@@ -199,7 +199,9 @@ class EngineOptions(TypedDict, total=False):
     n_ubatch: Annotated[
         _Batch,
         Option(
-            512, "Prompt tokens in one pass. Unless given, the plan chooses.", "-ub --ubatch-size"
+            512,
+            "Prompt tokens in one pass; fewer than 32 count as 32. Unless given, the plan chooses.",
+            "-ub --ubatch-size",
         ),
     ]
     n_threads: Annotated[

@@ -3,8 +3,8 @@
 import pytest
 
 from pyllmtp import DecodeError, PlacementWarning
+from pyllmtp.llama import device_checks
 from pyllmtp.llama.context import Context
-from pyllmtp.llama.devices import Device
 from pyllmtp.llama.lm_head import LMHead, Scoring
 from tests.conftest import PROMPT, load
 from tests.devices.workers import only
@@ -48,8 +48,7 @@ def lost_state(patch):
 
 
 def full_device(patch):
-    memory = Device.memory
-    patch(Device, "memory", lambda d: memory(d) if d.kind == "CPU" else (0, 2**30))
+    patch(device_checks, "_SPARE_BYTES", 2**50)
 
 
 @pytest.fixture(scope="module")

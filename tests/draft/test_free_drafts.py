@@ -205,14 +205,10 @@ def test_each_sequence_of_a_batch_has_its_own_source(gpu_costs):
     request = {"max_tokens": 120, "temperature": 0, "ignore_eos": True}
     with load(n_parallel=2) as engine:
         plain = [engine.generate(p, n_max=0, cache_prompt=False, **request) for p in (PROMPT, "Hi")]
-        batch = engine._generation.complete(
-            [
-                engine._generation.text(
-                    PROMPT, request | {"prediction": plain[0].text, "cache_prompt": False}, False
-                ),
-                engine._generation.text("Hi", request | {"cache_prompt": False}, False),
-            ]
-        )
+        generation, request = engine._generation, request | {"cache_prompt": False}
+        predicted = generation.text(PROMPT, request | {"prediction": plain[0].text}, False)
+        with generation.submitted([predicted, generation.text("Hi", request, False)]) as answers:
+            batch = [*map(Completion.of, answers)]
     assert [answer.token_ids for answer in batch] == [answer.token_ids for answer in plain]
     assert batch[0].stats.accepted_by_source["prediction"] > 40
     assert batch[1].stats.accepted_by_source["head"] > 40

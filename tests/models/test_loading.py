@@ -21,6 +21,7 @@ from tests.conftest import FAMILIES, PROMPT, load, user
 from tests.makers import made, synthetic
 from tests.makers.projector import bitmap, write_projector
 from tests.makers.split_demo import split_demo
+from tests.peer import llama_server
 from tests.server.running import launched
 
 DRAFTING = {"max_tokens": 32, "temperature": 0, "n_max": 2, "adaptive": False}
@@ -255,8 +256,7 @@ def test_a_peer_gets_the_head_that_we_use(model, monkeypatch, damage):
         return sweep.Ours(path, options | {"spec_type": "none"})  # stands in for the peer
 
     monkeypatch.setattr(sweep, "Theirs", record)
-    monkeypatch.setattr(sweep, "peer_name", lambda binary: "peer")
-    flags = "--quick --workloads chat --depths off,2 --turns 1 --against peer".split()
-    assert main(["bench", "-m", str(model), *flags, *SMALL]) == 0
+    flags = "--quick --workloads chat --depths off,2 --turns 1 --against".split()
+    assert main(["bench", "-m", str(model), *flags, str(llama_server()), *SMALL]) == 0
     assert heads_given == ({"off": None} if damage else {"off": head, "2": head})
     head.unlink()

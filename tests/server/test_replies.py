@@ -81,7 +81,7 @@ def test_a_cut_off_call_is_not_completed(server):
 
 def test_the_last_text_comes_before_the_finish_reason(server):
     _, events = server.ask("/v1/chat/completions", QWEN.think % "Hm." + "One two three")
-    *earlier, last = (event["choices"][0] for event in events)
+    _role, *earlier, last = (event["choices"][0] for event in events)
     assert (last["delta"], last["finish_reason"]) == ({}, "stop")
     assert "".join(choice["delta"].get("content", "") for choice in earlier) == "One two three"
 
@@ -99,7 +99,7 @@ def test_logprobs_join_to_the_content(server, stop):
     script, body = QWEN.think % "One." + "One 🦙 two three", {"logprobs": True, "stop": stop}
     whole, events = server.ask("/v1/chat/completions", script, **body)
     content = whole["choices"][0]["message"]["content"]
-    for choices in whole["choices"], [event["choices"][0] for event in events]:
+    for choices in whole["choices"], [event["choices"][0] for event in events[1:]]:
         entries = [entry for choice in choices for entry in choice["logprobs"]["content"]]
         assert "".join(entry["token"] for entry in entries) == content != ""
         assert bytes(byte for entry in entries for byte in entry["bytes"]).decode() == content

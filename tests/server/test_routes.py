@@ -75,7 +75,7 @@ def test_several_answers_and_several_prompts(http):
     chat = sampled | {"messages": [user("Hi")], "n": 2, "enable_thinking": False}
     streamed = ["", ""]
     for event in events_of(http.post("/v1/chat/completions", json=chat | {"stream": True})):
-        streamed[event["choices"][0]["index"]] += event["choices"][0]["delta"].get("content", "")
+        streamed[event["choices"][0]["index"]] += event["choices"][0]["delta"].get("content") or ""
     whole = post(http, "/v1/chat/completions", **chat)["choices"]
     assert streamed == [choice["message"]["content"] for choice in whole]
 
