@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/pip install --constraint .ci/constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # Each set of flags gets its own build folder, so that a change of flags always takes effect.
-KEY := $(firstword $(shell echo '$(CMAKE_ARGS)' | cksum))
+KEY := $(firstword $(shell echo '$(sort $(CMAKE_ARGS))' | cksum))
 ENGINE := engine-$(KEY)
 export CMAKE_ARGS
 
