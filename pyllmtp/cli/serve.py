@@ -48,7 +48,7 @@ def more_arguments(parser: argparse.ArgumentParser, arguments: list[str]) -> lis
 
 def main(args: argparse.Namespace) -> None:
     launch, settings = launch_of(args), _settings(args)
-    needs_extra("server", "fastapi", "httpx", "markdown_it", "prometheus_client", "uvicorn")
+    needs_extra("server", "fastapi", "h11", "markdown_it", "prometheus_client", "uvicorn")
     on_termination(lambda *_: os._exit(0))  # there is nothing to save yet
     if launch.models and (args.models_dir or args.models_preset):
         raise InvalidOptionError(

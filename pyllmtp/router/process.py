@@ -13,11 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self
 
-import httpx
+import h11
 import psutil
 
 from pyllmtp.apis.requests.fields import Json
 from pyllmtp.errors import ModelLoadError
+from pyllmtp.router import client
 from pyllmtp.router.entry import ModelEntry
 from pyllmtp.router.handover import FLAG, UNLOAD, Handover
 
@@ -33,12 +34,6 @@ class ModelProcess:
 
     def __init__(self, entry: ModelEntry, process: Process, socket_file: Path) -> None:
         self._entry, self._process, self._socket_file = entry, process, socket_file
-        # With no idle connections, the client never needs closing.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        transport = httpx.AsyncHTTPTransport(uds=str(socket_file), limits=limits)
-        self.client = httpx.AsyncClient(
-            transport=transport, base_url="http://localhost", timeout=None, trust_env=False
-        )
         self._last_line = ""  # of its log, which is the reason if it fails
         self.ended = asyncio.create_task(self._relay_log())  # its result is the exit code
 
@@ -63,13 +58,18 @@ class ModelProcess:
         process.stdin.write(handover.encode())
         return cls(entry, process, socket_file)
 
+    def ask(self, method: str, target: str, headers: client.Headers, body: bytes) -> client.Reply:
+        return client.ask(self._socket_file, method, target, headers, body)
+
     async def facts_once_loaded(self, headers: dict[bytes, bytes]) -> Json:
         """Its entry of /v1/models. Raises if it ends first."""
         while not self.ended.done():
-            with suppress(httpx.TransportError):
-                reply = await self.client.get("/v1/models", headers=headers)
-                if reply.is_success and not self.ended.done():
-                    return dict(reply.json()["data"][0])
+            with suppress(*client.FAILURES):
+                reply = [part async for part in self.ask("GET", "/v1/models", headers.items(), b"")]
+                assert isinstance(reply[0], h11.Response)
+                if reply[0].status_code == 200 and not self.ended.done():
+                    body = b"".join(part for part in reply if isinstance(part, bytes))
+                    return dict(json.loads(body)["data"][0])
             await asyncio.wait([self.ended], timeout=_POLL_SECONDS)
         raise ModelLoadError(self.why_it_ended())
 

@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import aclosing
+from urllib.parse import quote
 
-import httpx
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from pyllmtp.apis.replies.base import encode_event
+from pyllmtp.router.client import FAILURES
 from pyllmtp.router.model import Model
 from pyllmtp.router.pool import Pool
 from pyllmtp.router.process import ModelProcess
@@ -25,7 +27,7 @@ class Relay(Response):
     def __init__(self, pool: Pool, models: Sequence[Model], request: Request, body: bytes) -> None:
         super().__init__()
         self._pool, self._models, self._request, self._body = pool, models, request, body
-        self._content_type: str | None = None  # once the reply has begun
+        self._content_type: bytes | None = None  # once the reply has begun
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await while_connected(self._answer(scope, receive, send), receive)
@@ -39,27 +41,30 @@ class Relay(Response):
         except HTTPException as error:
             if self._content_type is None:
                 await error_response(scope["path"], error)(scope, receive, send)
-            elif "event-stream" in self._content_type:
+            elif b"event-stream" in self._content_type:
                 event = encode_event(error_body(scope["path"], error)[1])
                 await send({"type": "http.response.body", "body": f"\n\n{event}".encode()})
             # Otherwise the connection breaks, which clients do notice.
 
     async def _ask(self, model: Model, process: ModelProcess, send: Send) -> bool:
         scope = self._request.scope
-        url = httpx.URL(path=scope["path"], params=tuple(self._request.query_params.multi_items()))
+        target = f"{quote(scope['path'])}?{self._request.query_params}"
         passed_on = [header for header in scope["headers"] if header[0] in _PASSED_ON]
-        asking = process.client.stream(scope["method"], url, content=self._body, headers=passed_on)
         try:
-            async with asking as reply:
-                if reply.status_code == 404 and model is not self._models[-1]:
-                    return False
-                self._content_type = reply.headers.get("content-type", "")
-                headers = [header for header in reply.headers.raw if header[0] not in _OWN]
-                start = {"status": reply.status_code, "headers": headers}
-                await send({"type": "http.response.start"} | start)
-                async for part in reply.aiter_raw():
-                    await send({"type": "http.response.body", "body": part, "more_body": True})
-        except httpx.TransportError:
+            async with aclosing(
+                process.ask(scope["method"], target, passed_on, self._body)
+            ) as reply:
+                async for part in reply:
+                    if isinstance(part, bytes):
+                        await send({"type": "http.response.body", "body": part, "more_body": True})
+                        continue
+                    if part.status_code == 404 and model is not self._models[-1]:
+                        return False
+                    headers = [header for header in part.headers if header[0] not in _OWN]
+                    self._content_type = dict(headers).get(b"content-type", b"")
+                    start = {"status": part.status_code, "headers": headers}
+                    await send({"type": "http.response.start"} | start)
+        except FAILURES:
             await asyncio.wait([process.ended], timeout=1)
             raise HTTPException(
                 500,
