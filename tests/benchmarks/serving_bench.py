@@ -3,9 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
+import pytest
+
 from pyllmtp.bench.remote import Remote
 from pyllmtp.bench.repetitions import Spread
 from tests.benchmarks.harness import THREADS, Work, best_depth, interleaved, ratio
+from tests.benchmarks.recorded import judge
 from tests.conftest import user
 from tests.makers import synthetic
 from tests.peer import Peer
@@ -76,10 +79,26 @@ def test_launch_to_first_token(benchmark):
     assert later.median <= 1
 
 
-def test_decode_through_the_router(benchmark, tmp_path):
-    """Streamed, and timed by the client. Both draft 3, so that only the router differs."""
-    (model := tmp_path / "model.gguf").symlink_to(synthetic("0.8b"))
-    flags = "-c", 2048, "-t", THREADS, "--port", 0, "--spec-draft-n-max", 3, "--no-adaptive"
+@pytest.mark.parametrize(
+    ("shape", "quant", "spare_cores"), [("0.8b", "q8_0", 1), ("0.8b", "q8_0", 0), ("4b", "q4_k", 0)]
+)
+def test_decode_through_the_router(benchmark, tmp_path, shape, quant, spare_cores):
+    """Streamed, and timed by the client. Both draft 3, so that only the router differs.
+
+    Beside a GPU the router has a core to spare. With none, each chunk interrupts the model.
+    """
+    (model := tmp_path / "model.gguf").symlink_to(synthetic(shape, quant))
+    flags = (
+        "-c",
+        2048,
+        "-t",
+        THREADS - spare_cores,
+        "--port",
+        0,
+        "--spec-draft-n-max",
+        3,
+        "--no-adaptive",
+    )
 
     def speed_of(url):
         def run(repetition):
@@ -92,4 +111,6 @@ def test_decode_through_the_router(benchmark, tmp_path):
 
     with launched(model, *flags) as alone, launched("--models-dir", tmp_path, *flags) as router:
         speeds = interleaved(benchmark, 41, router=speed_of(router.url), alone=speed_of(alone.url))
-    assert ratio(benchmark, "of one server's speed", speeds["router"], speeds["alone"]) >= 0.98
+    share = ratio(benchmark, "of one server's speed", speeds["router"], speeds["alone"])
+    benchmark.extra_info["time added"] = f"{1 / share - 1:.1%}"
+    judge(benchmark, share, at_least=0.98, tolerance=1.02)
