@@ -199,7 +199,8 @@ def over_the_best_depth(benchmark, work, ours, start_peer, depths=DEPTHS[:4]):
     A peer's depth is fixed at launch. As many peers as fit in memory are loaded at a time.
     """
     size = work.model.stat().st_size
-    at_once = max(1, int((0.9 * psutil.virtual_memory().total - size) // (size + 2**30)))
+    held = max(size, psutil.Process(ours.pid).memory_info().rss)  # with any repacked experts
+    at_once = max(1, int((0.85 * psutil.virtual_memory().total - held) // (size + 2**30)))
     groups = [depths[i : i + at_once] for i in range(0, len(depths), at_once)]
     spreads, our_speeds, limits = {}, [], []
 
