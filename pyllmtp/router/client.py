@@ -5,30 +5,45 @@ nearly twice as much.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import closing
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
+from typing import NamedTuple
 
 import h11
 
 Headers = Iterable[tuple[bytes, bytes]]
-Reply = AsyncGenerator[h11.Response | bytes, None]
 FAILURES = OSError, h11.RemoteProtocolError  # of a process that is not there, or ends too soon
 
 
-async def ask(socket_file: Path, method: str, target: str, headers: Headers, body: bytes) -> Reply:
-    """Yields the reply's status and headers, and then each part of its body."""
+class Reply(NamedTuple):
+    status: int
+    headers: Headers
+    body: AsyncIterator[bytes]  # each part as it arrives
+
+
+@asynccontextmanager
+async def ask(
+    socket_file: Path, method: str, target: str, headers: Headers, body: bytes
+) -> AsyncIterator[Reply]:
+    """Leaving the block closes the connection."""
     own = (b"host", b"localhost"), (b"content-length", b"%d" % len(body))
     request = h11.Request(method=method, target=target, headers=[*own, *headers])
     connection = h11.Connection(h11.CLIENT)
     reader, writer = await asyncio.open_unix_connection(socket_file)
+
+    async def next_event() -> object:
+        while (event := connection.next_event()) is h11.NEED_DATA:
+            connection.receive_data(await reader.read(1 << 16))
+        return event
+
+    async def parts() -> AsyncIterator[bytes]:
+        while isinstance(event := await next_event(), h11.Data):
+            yield bytes(event.data)
+
     with closing(writer):
-        for event in request, h11.Data(body), h11.EndOfMessage():
-            writer.write(connection.send(event) or b"")
-        while not isinstance(received := connection.next_event(), h11.EndOfMessage):
-            if isinstance(received, h11.Data):
-                yield bytes(received.data)
-            elif isinstance(received, h11.Response):
-                yield received
-            else:
-                connection.receive_data(await reader.read(1 << 16))
+        for sent in request, h11.Data(body), h11.EndOfMessage():
+            writer.write(connection.send(sent) or b"")
+        response = await next_event()
+        assert isinstance(response, h11.Response)  # we send no Expect, so no 1xx comes first
+        yield Reply(response.status_code, response.headers, parts())

@@ -13,12 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self
 
-import h11
 import psutil
 
 from pyllmtp.apis.requests.fields import Json
 from pyllmtp.errors import ModelLoadError
-from pyllmtp.router import client
+from pyllmtp.router.client import FAILURES, ask
 from pyllmtp.router.entry import ModelEntry
 from pyllmtp.router.handover import FLAG, UNLOAD, Handover
 
@@ -33,7 +32,7 @@ class ModelProcess:
     """It listens on a socket in a folder that only this user can open."""
 
     def __init__(self, entry: ModelEntry, process: Process, socket_file: Path) -> None:
-        self._entry, self._process, self._socket_file = entry, process, socket_file
+        self._entry, self._process, self.socket_file = entry, process, socket_file
         self._last_line = ""  # of its log, which is the reason if it fails
         self.ended = asyncio.create_task(self._relay_log())  # its result is the exit code
 
@@ -58,17 +57,14 @@ class ModelProcess:
         process.stdin.write(handover.encode())
         return cls(entry, process, socket_file)
 
-    def ask(self, method: str, target: str, headers: client.Headers, body: bytes) -> client.Reply:
-        return client.ask(self._socket_file, method, target, headers, body)
-
     async def facts_once_loaded(self, headers: dict[bytes, bytes]) -> Json:
         """Its entry of /v1/models. Raises if it ends first."""
         while not self.ended.done():
-            with suppress(*client.FAILURES):
-                reply = [part async for part in self.ask("GET", "/v1/models", headers.items(), b"")]
-                assert isinstance(reply[0], h11.Response)
-                if reply[0].status_code == 200 and not self.ended.done():
-                    body = b"".join(part for part in reply if isinstance(part, bytes))
+            asking = ask(self.socket_file, "GET", "/v1/models", headers.items(), b"")
+            with suppress(*FAILURES):
+                async with asking as reply:
+                    body = b"".join([part async for part in reply.body])
+                if reply.status == 200 and not self.ended.done():
                     return dict(json.loads(body)["data"][0])
             await asyncio.wait([self.ended], timeout=_POLL_SECONDS)
         raise ModelLoadError(self.why_it_ended())
@@ -107,7 +103,7 @@ class ModelProcess:
             for line in filter(bytes.strip, lines):
                 self._last_line = line.decode(errors="replace")
                 logger.info("[%s] %s", self._entry.name, self._last_line)
-        self._socket_file.unlink(missing_ok=True)
+        self.socket_file.unlink(missing_ok=True)
         exit_code = await self._process.wait()
         self._process.stdin.close()
         return exit_code

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import aclosing
 from urllib.parse import quote
 
 from fastapi import Request, Response
@@ -10,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from pyllmtp.apis.replies.base import encode_event
-from pyllmtp.router.client import FAILURES
+from pyllmtp.router.client import FAILURES, ask
 from pyllmtp.router.model import Model
 from pyllmtp.router.pool import Pool
 from pyllmtp.router.process import ModelProcess
@@ -50,20 +49,17 @@ class Relay(Response):
         scope = self._request.scope
         target = f"{quote(scope['path'])}?{self._request.query_params}"
         passed_on = [header for header in scope["headers"] if header[0] in _PASSED_ON]
+        asking = ask(process.socket_file, scope["method"], target, passed_on, self._body)
         try:
-            async with aclosing(
-                process.ask(scope["method"], target, passed_on, self._body)
-            ) as reply:
-                async for part in reply:
-                    if isinstance(part, bytes):
-                        await send({"type": "http.response.body", "body": part, "more_body": True})
-                        continue
-                    if part.status_code == 404 and model is not self._models[-1]:
-                        return False
-                    headers = [header for header in part.headers if header[0] not in _OWN]
-                    self._content_type = dict(headers).get(b"content-type", b"")
-                    start = {"status": part.status_code, "headers": headers}
-                    await send({"type": "http.response.start"} | start)
+            async with asking as reply:
+                if reply.status == 404 and model is not self._models[-1]:
+                    return False
+                headers = [header for header in reply.headers if header[0] not in _OWN]
+                self._content_type = dict(headers).get(b"content-type", b"")
+                start = {"status": reply.status, "headers": headers}
+                await send({"type": "http.response.start"} | start)
+                async for part in reply.body:
+                    await send({"type": "http.response.body", "body": part, "more_body": True})
         except FAILURES:
             await asyncio.wait([process.ended], timeout=1)
             raise HTTPException(
