@@ -14,6 +14,8 @@ from tests.makers import synthetic
 from tests.peer import Peer
 from tests.server.running import client_for, launched
 
+DRAFT_3 = "--spec-draft-n-max", 3, "--no-adaptive"
+
 
 def test_four_parallel_requests(benchmark):
     work = Work(synthetic("0.8b"), 96, n_ctx=4096, more_options={"n_parallel": 4})
@@ -35,7 +37,7 @@ def test_four_parallel_requests(benchmark):
 
 def test_decode_over_http(benchmark):
     """Streamed, and timed by the client. Both draft 3, so that only HTTP differs."""
-    model, tokens, fixed = synthetic("0.8b"), 64, ("--spec-draft-n-max", 3, "--no-adaptive")
+    model, tokens = synthetic("0.8b"), 64
 
     def over_http(repetition):
         exchange = remote.ask([user(f"Story {repetition}")], tokens)
@@ -49,7 +51,7 @@ def test_decode_over_http(benchmark):
         ]
         return 1 / (times[-1] - times[0])
 
-    with launched(model, "-c", 2048, "-t", THREADS, "--port", 0, *fixed) as server:
+    with launched(model, "-c", 2048, "-t", THREADS, "--port", 0, *DRAFT_3) as server:
         remote = Remote(server.url, None, None, 0)
         with Work(model, tokens).ours(n_max=3) as ours:
             speeds = interleaved(benchmark, 21, http=over_http, library=in_process)
@@ -88,17 +90,7 @@ def test_decode_through_the_router(benchmark, tmp_path, shape, quant, spare_core
     Beside a GPU the router has a core to spare. With none, each chunk interrupts the model.
     """
     (model := tmp_path / "model.gguf").symlink_to(synthetic(shape, quant))
-    flags = (
-        "-c",
-        2048,
-        "-t",
-        THREADS - spare_cores,
-        "--port",
-        0,
-        "--spec-draft-n-max",
-        3,
-        "--no-adaptive",
-    )
+    flags = "-c", 2048, "-t", THREADS - spare_cores, "--port", 0, *DRAFT_3
 
     def speed_of(url):
         def run(repetition):
