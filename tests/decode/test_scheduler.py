@@ -17,6 +17,15 @@ def statuses(*outputs):
     return [output.progress.status for output in outputs]
 
 
+def script_the_clock(monkeypatch, model, seconds_per_token):
+    """Only prefill takes time. With a real clock, a busy machine would reorder the prompts."""
+
+    def now():
+        return seconds_per_token * sum(p[2] for p in model.passes if p[0] == "prefill")
+
+    monkeypatch.setattr(scheduler, "perf_counter", now)
+
+
 def test_requests_get_the_slot_in_order_of_arrival():
     rig = Rig()
     outputs = [rig.submit([first, 58]) for first in (1, 2, 3)]
@@ -40,10 +49,10 @@ def test_only_adjacent_slots_with_the_same_settings_share_a_pass():
     assert rig.model.passes[-3:] == [("verify", [0]), ("verify", [2, 3]), ("verify", [4])]
 
 
-@pytest.mark.parametrize(("seconds", "interleaved"), [(0, True), (60, False)])
+@pytest.mark.parametrize(("seconds", "interleaved"), [(0.1, True), (1e-4, False)])
 def test_a_prompt_delays_other_requests_for_a_bounded_time(monkeypatch, seconds, interleaved):
-    monkeypatch.setattr(scheduler, "_MAX_PREFILL_SECONDS", seconds)
     rig = Rig(n_slots=2)
+    script_the_clock(monkeypatch, rig.model, seconds_per_token=seconds)
     short, long = rig.submit(), rig.submit(LONG_PROMPT)
     assert rig.finish(short).text == TEXT
     assert (long.progress.n_prefilled < len(LONG_PROMPT) - 1) == interleaved
@@ -52,8 +61,8 @@ def test_a_prompt_delays_other_requests_for_a_bounded_time(monkeypatch, seconds,
 
 @pytest.mark.parametrize("least", [32, 48])
 def test_batches_shrink_for_other_requests_only_as_far_as_the_model_allows(monkeypatch, least):
-    monkeypatch.setattr(scheduler, "_MAX_PREFILL_SECONDS", 0)
     rig = Rig(ANSWER * 9, n_slots=2)
+    script_the_clock(monkeypatch, rig.model, seconds_per_token=0.1)
     rig.model.min_prefill_batch = least
     rig.submit(), rig.submit(LONG_PROMPT)
     for _ in range(5):
