@@ -32,7 +32,7 @@ def main(wheel, *arguments):
     venv.create(FOLDER / "venv", with_pip=True)
     python = FOLDER / "venv/bin/python"
     install = [python, "-m", "pip", "install", "--quiet"]
-    subprocess.check_call([*install, "httpx", "pytest", *lowest_requirements()])
+    subprocess.check_call([*install, "httpx", "pytest", "pytest-xdist", *lowest_requirements()])
     subprocess.check_call([*install, "--force-reinstall", "--no-deps", wheel])
     subprocess.check_call([python, "-m", "pip", "check"])
     # In the checkout, its own pyllmtp folder would be imported in place of the wheel's.
