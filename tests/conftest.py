@@ -67,8 +67,9 @@ def user(content):
 
 
 def load(model="tiny", **options):
+    """On one thread, so that tests can run side by side. Those of the same text ask for two."""
     path = MODELS[model]() if isinstance(model, str) else model
-    return Engine(path, **{"n_ctx": 1024, "n_threads": 2, "devices": "none"} | options)
+    return Engine(path, **{"n_ctx": 1024, "n_threads": 1, "devices": "none"} | options)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -20,7 +20,7 @@ def test_parity(family):
 def test_the_same_text_at_every_depth(family):
     model, head = FAMILIES[family]()
     prompt = list(range(300, 1050))  # the answer wraps around a sliding window's 256 cells
-    with load(model, draft_model=head, draft_window=64, n_ubatch=64) as engine:
+    with load(model, draft_model=head, draft_window=64, n_ubatch=64, n_threads=2) as engine:
         plain, _ = written(engine, prompt, n_max=0, **SEEDED)
         for depth in 1, 2, 6:
             drafted, stats = written(engine, prompt, n_max=depth, adaptive=False, **SEEDED)

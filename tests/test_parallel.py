@@ -46,7 +46,7 @@ def alone(tiny):
 def test_a_batch_gives_each_prompt_its_own_text(kind):
     with load_family(kind) as engine:
         expected = [tokens(engine.generate(prompt, n_max=0, **SAMPLED)) for prompt in PROMPTS]
-    with load_family(kind, n_parallel=4) as engine:
+    with load_family(kind, n_parallel=4, n_threads=2) as engine:
         for adaptive in False, True:
             answers = engine.generate_batch(
                 PROMPTS, adaptive=adaptive, cache_prompt=False, **SAMPLED

@@ -11,7 +11,7 @@ AS_LLAMA_SERVER = {"kernels": "stock", "draft_vocab": None, "draft_window": None
 
 
 def assert_parity(path, depth, flags=(), replays=False, **options):
-    with load(path, n_max=depth, **AS_LLAMA_SERVER | options) as engine:
+    with load(path, n_threads=2, n_max=depth, **AS_LLAMA_SERVER | options) as engine:
         prompt = engine.tokenize(PROMPT)
         ours = engine.generate(prompt, max_tokens=64, temperature=0, ignore_eos=True)
     flags = flags if "-dev" in flags else [*flags, "-dev", "none"]

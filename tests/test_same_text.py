@@ -1,20 +1,19 @@
 """Drafts never change the text. Logprobs are compared too, so the logits match to the last bit."""
 
+from functools import partial
+
 import pytest
 
 from pyllmtp.llama import kernel_sets
 from pyllmtp.llama.lookup import NO_MATCH, Lookup, Match
-from tests.conftest import (
-    PROMPT,
-    clear_of_near_ties,
-    load,
-    needs_our_kernels,
-)
+from tests import conftest
+from tests.conftest import PROMPT, clear_of_near_ties, needs_our_kernels
 from tests.makers import families, made
 from tests.makers.adapter import write_adapter
 from tests.makers.granite import write_granite
 
 pytestmark = needs_our_kernels
+load = partial(conftest.load, n_threads=2)  # so that a missing barrier shows
 GREEDY = {"temperature": 0}
 SEEDED = {"temperature": 0.9, "seed": 3407, "repeat_penalty": 1.1, "presence_penalty": 0.2}
 

@@ -115,7 +115,7 @@ def test_tune_measures_the_table_again(passes, tmp_path, monkeypatch):
     load().close()
     (table,) = tmp_path.glob("tables/*/*/0.json")
     before = table.read_bytes()
-    flags = "-c 1024 -t 2 -dev none --budget 0.01".split()
+    flags = "-c 1024 -t 1 -dev none --budget 0.01".split()
     assert main(["tune", str(synthetic()), *flags]) == 0
     assert table.read_bytes() != before
 

@@ -61,7 +61,7 @@ def test_those_of_version_1_are_carried_over(folder, restores):
 
 @pytest.mark.parametrize(
     "options",
-    [{"n_threads": 1}, {"cache_type_k": "q8_0"}, {"spec_type": "ngram"}, {"profile": False}],
+    [{"n_threads": 2}, {"cache_type_k": "q8_0"}, {"spec_type": "ngram"}, {"profile": False}],
 )
 def test_other_settings_do_not_use_them(folder, restores, options):
     load(**options).close()
