@@ -22,7 +22,8 @@ with Engine(sys.argv[1], **json.loads(sys.argv[2])) as engine:
 
 
 @pytest.mark.parametrize(
-    ("shape", "quant"), [("0.8b", "q8_0"), ("0.8b", "q4_k"), ("4b", "q4_k"), ("a3b", "q4_k")]
+    ("shape", "quant"),
+    [("0.8b", "q8_0"), ("0.8b", "q4_k"), ("4b", "q8_0"), ("4b", "q4_k"), ("a3b-small", "q4_k")],
 )
 def test_speed_against_another_version(benchmark, tmp_path, shape, quant):
     pythons = {"ours": sys.executable, "other": other_python()}
