@@ -67,7 +67,7 @@ def user(content):
 
 
 def load(model="tiny", **options):
-    """On one thread, so that tests can run side by side. Those of the same text ask for two."""
+    """An engine with one thread by default, so that two test processes can share two cores."""
     path = MODELS[model]() if isinstance(model, str) else model
     return Engine(path, **{"n_ctx": 1024, "n_threads": 1, "devices": "none"} | options)
 

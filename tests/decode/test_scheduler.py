@@ -49,10 +49,10 @@ def test_only_adjacent_slots_with_the_same_settings_share_a_pass():
     assert rig.model.passes[-3:] == [("verify", [0]), ("verify", [2, 3]), ("verify", [4])]
 
 
-@pytest.mark.parametrize(("seconds", "interleaved"), [(0.1, True), (1e-4, False)])
-def test_a_prompt_delays_other_requests_for_a_bounded_time(monkeypatch, seconds, interleaved):
+@pytest.mark.parametrize(("per_token", "interleaved"), [(0.1, True), (1e-4, False)])
+def test_a_prompt_delays_other_requests_for_a_bounded_time(monkeypatch, per_token, interleaved):
     rig = Rig(n_slots=2)
-    script_the_clock(monkeypatch, rig.model, seconds_per_token=seconds)
+    script_the_clock(monkeypatch, rig.model, seconds_per_token=per_token)
     short, long = rig.submit(), rig.submit(LONG_PROMPT)
     assert rig.finish(short).text == TEXT
     assert (long.progress.n_prefilled < len(LONG_PROMPT) - 1) == interleaved
